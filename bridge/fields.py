@@ -1,0 +1,75 @@
+"""Typed reads of decoded msgpack, so that nothing unchecked travels inward."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from bridge.errors import BridgeError, Reason
+
+T = TypeVar("T")
+
+
+def expect(value: object, kind: type[T], what: str, reason: Reason = Reason.BAD_PROGRAM) -> T:
+    """Return `value` if it is exactly a `kind`. A bool does not pass for an int."""
+    if type(value) is not kind:
+        found = "nothing" if value is None else type(value).__name__
+        raise BridgeError(reason, f"expected {what} to be {kind.__name__}, got {found}")
+    return value
+
+
+def expect_list(
+    value: object, kind: type[T], what: str, reason: Reason = Reason.BAD_PROGRAM
+) -> tuple[T, ...]:
+    """Return `value` as a tuple if it is a list of `kind`."""
+    items = expect(value, list, what, reason)
+    return tuple(expect(item, kind, f"each of {what}", reason) for item in items)
+
+
+def expect_row(value: object, size: int, what: str) -> list[Any]:
+    """Return `value` if it is a list of `size` items."""
+    row = expect(value, list, what)
+    if len(row) != size:
+        raise BridgeError(Reason.BAD_PROGRAM, f"expected {what} to have {size} items")
+    return row
+
+
+class Fields:
+    """A read-only map whose getters check each value's type and name the field that is wrong."""
+
+    __slots__ = ("_owner", "_reason", "_values")
+
+    def __init__(self, values: object, owner: str, reason: Reason = Reason.BAD_PROGRAM) -> None:
+        self._values: Mapping[str, object] = expect(values, dict, owner, reason)
+        self._owner = owner
+        self._reason = reason
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """One value. Without a default, the field is required."""
+        if default is not None and key not in self:
+            return default
+        return expect(self._values.get(key), kind, self._name(key), self._reason)
+
+    def each(self, key: str, kind: type[T]) -> tuple[T, ...]:
+        """A list of values."""
+        return expect_list(self._values.get(key), kind, self._name(key), self._reason)
+
+    def rows(self, key: str, kind: type[T]) -> tuple[tuple[T, ...], ...]:
+        """A list of lists, such as a padding."""
+        name = self._name(key)
+        return tuple(expect_list(row, kind, name, self._reason) for row in self.each(key, list))
+
+    def decode(self, key: str, decoder: Callable[[object], T]) -> T:
+        """One value, through its own decoder."""
+        return decoder(self._values.get(key))
+
+    def decode_each(self, key: str, decoder: Callable[[object], T]) -> tuple[T, ...]:
+        """A list of values, each through `decoder`."""
+        return tuple(decoder(item) for item in self.get(key, list))
+
+    def _name(self, key: str) -> str:
+        return f"{key!r} of {self._owner}"

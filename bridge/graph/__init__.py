@@ -1,0 +1,1 @@
+"""Programs as typed, frozen values, and the checks on them. Nothing here imports JAX."""

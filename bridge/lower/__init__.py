@@ -1,0 +1,15 @@
+"""Lowers a program to JAX. Importing a family's module puts its rules in the table."""
+
+import jax
+
+from bridge.lower import (
+    callbacks,
+    control,
+)
+from bridge.lower.loop import as_function
+from bridge.lower.table import RULES, Target
+
+# Without it, JAX silently truncates 64-bit values.
+jax.config.update("jax_enable_x64", True)
+
+__all__ = ["RULES", "Target", "as_function", "callbacks", "control"]

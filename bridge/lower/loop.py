@@ -1,0 +1,60 @@
+"""The loop over a graph. It knows no op."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import jax
+
+from bridge.errors import BridgeError, Reason
+from bridge.graph.program import Graph, Node, Program, Value
+from bridge.graph.sharding import Mesh
+from bridge.lower.casting import cast
+from bridge.lower.table import RULES, Array, Target
+
+
+def as_function(program: Program, target: Target) -> Callable[..., list[Array]]:
+    """The program as a function of its arguments, for JAX to trace."""
+    precision = jax.lax.Precision(program.precision)
+
+    def function(*args: Array) -> list[Array]:
+        return _Lowering(target, precision, program.mesh).run(program.body, *args)
+
+    function.__name__ = function.__qualname__ = program.name
+    return function
+
+
+@dataclass(slots=True)
+class _Lowering:
+    target: Target
+    precision: jax.lax.Precision
+    mesh: Mesh | None
+    _values: dict[int, Array] = field(default_factory=dict)
+
+    def run(self, graph: Graph, *args: Array) -> list[Array]:
+        self._bind(graph.params, args, "a graph's parameters")
+        for node in graph.nodes:
+            with jax.named_scope(node.label) if node.label else nullcontext():
+                self._bind(node.outputs, self._apply(node), node.op)
+        return [self._values[value.id] for value in graph.results]
+
+    def _apply(self, node: Node) -> Sequence[Array]:
+        if node.op not in RULES:
+            raise BridgeError(Reason.UNSUPPORTED, f"unknown op {node.op!r}: upgrade nx-bridge")
+        try:
+            result = RULES[node.op](self, node, *(self._values[v.id] for v in node.inputs))
+        except BridgeError:
+            raise
+        except Exception as error:
+            types = ", ".join(str(value.type) for value in node.inputs)
+            message = f"cannot lower {node.op}({types}): {error}"
+            raise BridgeError(Reason.BAD_PROGRAM, message) from error
+        return result if isinstance(result, list | tuple) else (result,)
+
+    def _bind(self, values: tuple[Value, ...], arrays: Sequence[Array], what: str) -> None:
+        declared = [value.type.shape for value in values]
+        found = [array.shape for array in arrays]
+        if declared != found:
+            raise BridgeError(Reason.BAD_PROGRAM, f"{what}: declared {declared}, got {found}")
+        for value, array in zip(values, arrays, strict=True):
+            self._values[value.id] = cast(array, value.type.dtype)

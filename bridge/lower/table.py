@@ -1,0 +1,68 @@
+"""The rule table, and what a rule is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import jax
+from numpy.typing import NDArray
+
+from bridge.graph.program import Graph, Node
+from bridge.graph.sharding import Mesh
+
+Array = jax.Array
+JaxMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+
+Host = Callable[[int, Node, Sequence[NDArray[Any]]], Sequence[NDArray[Any]]]
+"""Answers a `callback` node at run time, given the token's value and the node's other inputs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a program is lowered for."""
+
+    mesh: Callable[[Mesh], JaxMesh]
+    """Makes JAX's mesh from ours: over real devices to run, or abstract to export."""
+
+    platform: str = "cpu"
+
+    portable: bool = False
+    """Emit no custom call, such as LAPACK's."""
+
+    host: Host | None = None
+    """None where callbacks cannot run."""
+
+
+class Context(Protocol):
+    """The lowering in progress."""
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def precision(self) -> jax.lax.Precision: ...
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The program's mesh."""
+
+    def run(self, graph: Graph, *args: Array) -> list[Array]:
+        """Lower a nested graph. Arguments are cast to the types of its parameters."""
+
+
+Rule = Callable[..., Array | Sequence[Array]]
+"""`rule(context, node, *inputs)`. The loop casts what it returns to the node's output types."""
+
+RULES: dict[str, Rule] = {}
+
+R = TypeVar("R", bound=Rule)
+
+
+def rule(*ops: str) -> Callable[[R], R]:
+    """Register the rule for one op or several."""
+
+    def register(function: R) -> R:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
