@@ -3,6 +3,7 @@
   inputs: [
     "{mix,.formatter}.exs",
     "{config,lib,test}/**/*.{ex,exs}",
-    "../{examples,bench,tests/cross}/**/*.{ex,exs}"
+    "../{examples,bench}/**/*.{ex,exs}",
+    "../tests/cross/**/*.{ex,exs}"
   ]
 ]
