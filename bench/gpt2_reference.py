@@ -1,6 +1,6 @@
 """GPT-2 in plain JAX: the independent answer for the tests, and the baseline for the benchmark.
 
-Run as a script, it prints the last position's logits and the greedy continuation as JSON:
+Run as a script, it prints the model's folder, the last logits and the greedy tokens as JSON:
 
     python bench/gpt2_reference.py --new-tokens 8 464 2068 7586
 """
@@ -91,7 +91,7 @@ def _decode(
         return result
 
     def norm(x: Array, name: str) -> Array:
-        x = jax.nn.standardize(x, epsilon=config.epsilon, algorithm="stable")
+        x = (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + config.epsilon)
         result: Array = x * params[f"{name}.weight"] + params[f"{name}.bias"]
         return result
 
@@ -123,13 +123,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Greedy decoding with distilgpt2, in plain JAX.")
     parser.add_argument("prompt", type=int, nargs="+", help="token ids")
     parser.add_argument("--new-tokens", type=int, default=8)
-    parser.add_argument("--folder", type=Path, help="a model folder; the default is to download it")
     arguments = parser.parse_args()
-    config, params = load(arguments.folder or download())
+    folder = download()
+    config, params = load(folder)
     prompt = jnp.array([arguments.prompt], jnp.int32)
     logits = forward(config, params, prompt)[0, -1]
     tokens = generate(config, params, prompt, arguments.new_tokens)[0]
-    print(json.dumps({"logits": logits.tolist(), "tokens": tokens.tolist()}))
+    print(json.dumps({"folder": str(folder), "logits": logits.tolist(), "tokens": tokens.tolist()}))
 
 
 if __name__ == "__main__":
