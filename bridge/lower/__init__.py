@@ -3,8 +3,19 @@
 import jax
 
 from bridge.lower import (
+    binary,
     callbacks,
+    contraction,
     control,
+    creation,
+    fourier,
+    indexing,
+    linalg,
+    reductions,
+    shapes,
+    sorting,
+    unary,
+    windows,
 )
 from bridge.lower.loop import as_function
 from bridge.lower.table import RULES, Target
@@ -12,4 +23,21 @@ from bridge.lower.table import RULES, Target
 # Without it, JAX silently truncates 64-bit values.
 jax.config.update("jax_enable_x64", True)
 
-__all__ = ["RULES", "Target", "as_function", "callbacks", "control"]
+__all__ = [
+    "RULES",
+    "Target",
+    "as_function",
+    "binary",
+    "callbacks",
+    "contraction",
+    "control",
+    "creation",
+    "fourier",
+    "indexing",
+    "linalg",
+    "reductions",
+    "shapes",
+    "sorting",
+    "unary",
+    "windows",
+]

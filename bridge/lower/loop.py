@@ -5,12 +5,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import jax
+import numpy as np
 
 from bridge.errors import BridgeError, Reason
 from bridge.graph.program import Graph, Node, Program, Value
 from bridge.graph.sharding import Mesh
 from bridge.lower.casting import cast
-from bridge.lower.table import RULES, Array, Target
+from bridge.lower.table import RULES, TAKES_MASKS, Array, Target
 
 
 def as_function(program: Program, target: Target) -> Callable[..., list[Array]]:
@@ -36,13 +37,14 @@ class _Lowering:
         for node in graph.nodes:
             with jax.named_scope(node.label) if node.label else nullcontext():
                 self._bind(node.outputs, self._apply(node), node.op)
-        return [self._values[value.id] for value in graph.results]
+        return [self._read(value) for value in graph.results]
 
     def _apply(self, node: Node) -> Sequence[Array]:
         if node.op not in RULES:
             raise BridgeError(Reason.UNSUPPORTED, f"unknown op {node.op!r}: upgrade nx-bridge")
+        inputs = [self._read(value, masks=node.op in TAKES_MASKS) for value in node.inputs]
         try:
-            result = RULES[node.op](self, node, *(self._values[v.id] for v in node.inputs))
+            result = RULES[node.op](self, node, *inputs)
         except BridgeError:
             raise
         except Exception as error:
@@ -57,4 +59,9 @@ class _Lowering:
         if declared != found:
             raise BridgeError(Reason.BAD_PROGRAM, f"{what}: declared {declared}, got {found}")
         for value, array in zip(values, arrays, strict=True):
-            self._values[value.id] = cast(array, value.type.dtype)
+            mask = array.dtype == np.bool_ and value.type.dtype.name == "u8"
+            self._values[value.id] = array if mask else cast(array, value.type.dtype)
+
+    def _read(self, value: Value, *, masks: bool = False) -> Array:
+        array = self._values[value.id]
+        return cast(array, value.type.dtype) if array.dtype == np.bool_ and not masks else array

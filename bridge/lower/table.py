@@ -55,14 +55,19 @@ Rule = Callable[..., Array | Sequence[Array]]
 
 RULES: dict[str, Rule] = {}
 
+TAKES_MASKS: set[str] = set()
+"""The ops whose rules may be given a `u8` input as the booleans that a comparison returned."""
+
 R = TypeVar("R", bound=Rule)
 
 
-def rule(*ops: str) -> Callable[[R], R]:
+def rule(*ops: str, masks: bool = False) -> Callable[[R], R]:
     """Register the rule for one op or several."""
 
     def register(function: R) -> R:
         RULES.update(dict.fromkeys(ops, function))
+        if masks:
+            TAKES_MASKS.update(ops)
         return function
 
     return register

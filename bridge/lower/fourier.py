@@ -1,0 +1,29 @@
+"""Fourier transforms, over any axes, of an input that is cut or padded to the given lengths."""
+
+import numpy as np
+from jax import lax
+
+from bridge.graph.program import Node
+from bridge.lower.casting import accumulator, convert, scalar
+from bridge.lower.shapes import move_axes
+from bridge.lower.table import Array, Context, rule
+
+_KINDS = {
+    "fft": lax.FftType.FFT,
+    "ifft": lax.FftType.IFFT,
+    "rfft": lax.FftType.RFFT,
+    "irfft": lax.FftType.IRFFT,
+}
+
+
+@rule(*_KINDS)
+def _transform(context: Context, node: Node, x: Array) -> Array:
+    axes, lengths = node.attrs.each("axes", int), node.attrs.each("lengths", int)
+    dtype = np.promote_types(accumulator(node.type.dtype), np.complex64)
+    x = convert(x, np.finfo(dtype).dtype if node.op == "rfft" else dtype)
+    read = (lengths[0] // 2 + 1,) if node.op == "irfft" else lengths
+    sizes = dict(zip(axes, read, strict=True))
+    padding = [(0, sizes.get(axis, size) - size, 0) for axis, size in enumerate(x.shape)]
+    last = tuple(range(x.ndim - len(axes), x.ndim))
+    x = move_axes(lax.pad(x, scalar(0, x), padding), axes, last)
+    return move_axes(lax.fft(x, _KINDS[node.op], lengths), last, axes)

@@ -1,0 +1,88 @@
+"""Slices, gathers and scatters. A read out of range is clamped, and a scatter is dropped."""
+
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from bridge.graph.program import Node
+from bridge.lower.casting import as_index, cast, convert, index_type, operands
+from bridge.lower.table import Array, Context, rule
+
+
+@rule("slice", masks=True)
+def _slice(context: Context, node: Node, x: Array, *dynamic: Array) -> Array:
+    lengths, strides = node.attrs.each("lengths", int), node.attrs.each("strides", int)
+    starts = _static_starts(node, x.shape, lengths)
+    if dynamic:
+        x = lax.dynamic_slice(
+            x, _starts(node, starts, dynamic), lengths, allow_negative_indices=False
+        )
+        starts = [0] * x.ndim
+    if x.shape == node.type.shape:
+        return x
+    ends = [start + length for start, length in zip(starts, lengths, strict=True)]
+    return lax.slice(x, starts, ends, strides)
+
+
+@rule("put_slice")
+def _put_slice(context: Context, node: Node, x: Array, update: Array, *dynamic: Array) -> Array:
+    starts = _starts(node, _static_starts(node, x.shape, update.shape), dynamic)
+    x, update = cast(x, node.type.dtype), cast(update, node.type.dtype)
+    return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
+
+
+def _static_starts(node: Node, shape: tuple[int, ...], lengths: tuple[int, ...]) -> list[int]:
+    bounds = zip(node.attrs.each("starts", int), shape, lengths, strict=True)
+    return [min(max(start, 0), size - length) for start, size, length in bounds]
+
+
+def _starts(node: Node, static: list[int], dynamic: tuple[Array, ...]) -> list[ArrayLike]:
+    """Every axis's start, in one type. The node's last inputs replace those of `dynamic_axes`."""
+    given = dict(zip(node.attrs.each("dynamic_axes", int), map(as_index, dynamic), strict=True))
+    dtype = np.result_type(index_type(max(static, default=0)), *(i.dtype for i in given.values()))
+    return [
+        convert(given[axis], dtype) if axis in given else dtype.type(start)
+        for axis, start in enumerate(static)
+    ]
+
+
+@rule("gather")
+def _gather(context: Context, node: Node, x: Array, indices: Array) -> Array:
+    axes = node.attrs.each("axes", int)
+    kept = tuple(range(indices.ndim - 1, len(node.type.shape)))
+    return _read(x, indices, lax.GatherDimensionNumbers(kept, axes, axes))
+
+
+@rule("take")
+def _take(context: Context, node: Node, x: Array, indices: Array) -> Array:
+    axis = node.attrs.get("axis", int)
+    kept = (*range(axis), *range(axis + indices.ndim, len(node.type.shape)))
+    numbers = lax.GatherDimensionNumbers(kept, (axis,), (axis,))
+    return _read(x, lax.expand_dims(indices, (-1,)), numbers)
+
+
+@rule("take_along_axis")
+def _take_along_axis(context: Context, node: Node, x: Array, indices: Array) -> Array:
+    return take_along_axis(x, indices, node.attrs.get("axis", int))
+
+
+def take_along_axis(x: Array, indices: Array, axis: int) -> Array:
+    """Pick along `axis`. On every other axis, `indices` is as long as `x`."""
+    others = tuple(other for other in range(x.ndim) if other != axis)
+    numbers = lax.GatherDimensionNumbers((), (axis,), (axis,), others, others)
+    return _read(x, lax.expand_dims(indices, (-1,)), numbers)
+
+
+def _read(x: Array, indices: Array, numbers: lax.GatherDimensionNumbers) -> Array:
+    single = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    sizes = [1 if axis in single else size for axis, size in enumerate(x.shape)]
+    return lax.gather(x, as_index(indices), numbers, sizes, mode=lax.GatherScatterMode.CLIP)
+
+
+@rule("indexed_add", "indexed_put")
+def _scatter(context: Context, node: Node, x: Array, indices: Array, updates: Array) -> Array:
+    axes = node.attrs.each("axes", int)
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, updates.ndim)), axes, axes)
+    scatter = lax.scatter_add if node.op == "indexed_add" else lax.scatter
+    x, updates = operands(node.type.dtype, x, updates)
+    return scatter(x, as_index(indices), updates, numbers, mode=lax.GatherScatterMode.FILL_OR_DROP)

@@ -1,0 +1,137 @@
+"""Reductions over whole axes, and their running forms."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import lax
+
+from bridge.graph.program import Graph, Node
+from bridge.lower.binary import ARITHMETIC
+from bridge.lower.casting import (
+    accumulator,
+    cast,
+    convert,
+    extreme,
+    index_type,
+    is_float,
+    truth,
+    widen,
+)
+from bridge.lower.shapes import move_axes
+from bridge.lower.table import Array, Context, rule
+
+Axes = tuple[int, ...]
+
+_REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
+    "add": lax.reduce_sum,
+    "multiply": lax.reduce_prod,
+    "max": lax.reduce_max,
+    "min": lax.reduce_min,
+}
+
+_RUNNING: dict[str, Callable[..., Array]] = {
+    "add": lax.cumsum,
+    "multiply": lax.cumprod,
+    "max": lax.cummax,
+    "min": lax.cummin,
+}
+
+
+@rule("aggregate", masks=True)
+def _aggregate(context: Context, node: Node, x: Array) -> Array:
+    x = convert(x, accumulator(node.type.dtype))
+    return lax.reshape(_reduce_with(context, node.attrs.get("with", str), x, node), node.type.shape)
+
+
+def _reduce_with(context: Context, op: str, x: Array, node: Node) -> Array:
+    axes = node.attrs.each("axes", int)
+    result = _REDUCTIONS[op](x, axes)
+    if op in ("max", "min") and is_float(x) and (context.mesh or context.target.platform == "cpu"):
+        # NaN is lost between devices, and in the CPU's kernel for large tensors (JAX 0.10.2).
+        # A sum of magnitudes is NaN exactly when an element is.
+        total = lax.reduce_sum(lax.abs(x), axes)
+        return lax.select(lax.ne(total, total), total, result)
+    return result
+
+
+@rule("all", "any", masks=True)
+def _all_or_any(context: Context, node: Node, x: Array) -> Array:
+    reduce = lax.reduce_and if node.op == "all" else lax.reduce_or
+    return lax.reshape(reduce(truth(x), node.attrs.each("axes", int)), node.type.shape)
+
+
+@rule("argmax", "argmin")
+def _position_of_extreme(context: Context, node: Node, x: Array) -> Array:
+    """As in Nx, the last NaN wins whichever way ties break."""
+    if "axis" not in node.attrs:
+        x = lax.reshape(x, (x.size,))
+    x, axis = widen(x), node.attrs.get("axis", int, 0)
+    last = node.attrs.get("tie_break", str) == "high"
+    better, preferred = lax.gt if node.op == "argmax" else lax.lt, lax.gt if last else lax.lt
+
+    def choose(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        (u, i), (v, j) = a, b
+        first = better(u, v) | (lax.eq(u, v) & preferred(i, j))
+        if is_float(u):
+            first |= lax.ne(u, u) & (lax.eq(v, v) | lax.gt(i, j))
+        return lax.select(first, u, v), lax.select(first, i, j)
+
+    positions = lax.broadcasted_iota(index_type(x.shape[axis]), x.shape, axis)
+    start = extreme(x, highest=node.op == "argmin"), extreme(positions, highest=not last)
+    return lax.reshape(lax.reduce((x, positions), start, choose, (axis,))[1], node.type.shape)
+
+
+@rule("cumulative")
+def _cumulative(context: Context, node: Node, x: Array) -> Array:
+    op, axis = node.attrs.get("with", str), node.attrs.get("axis", int)
+    reverse = node.attrs.get("reverse", bool)
+    if context.target.portable:
+        # JAX's form is one window as long as the axis, which only XLA runs in linear time.
+        result: Array = lax.associative_scan(ARITHMETIC[op], widen(x), reverse, axis)
+        return result
+    return _RUNNING[op](widen(x), axis, reverse)
+
+
+@rule("reduce")
+def _reduce(context: Context, node: Node, x: Array, initial: Array) -> Array:
+    """A reducer of the user's, which takes an element and then the accumulator."""
+    dtype, (body,), axes = node.type.dtype, node.graphs, node.attrs.each("axes", int)
+    x, initial = cast(x, dtype), cast(initial, dtype)
+    if op := _plain_op(body):
+        result = ARITHMETIC[op](_reduce_with(context, op, widen(x), node), widen(initial))
+    elif context.mesh or context.target.platform == "cpu":
+        # XLA may use the initial value many times, and has no such reducers between CPU devices.
+        count = math.prod(x.shape[axis] for axis in axes)
+        rows = lax.reshape(move_axes(x, axes, tuple(range(len(axes)))), (count, node.type.size))
+        result = fold(context, node, count, lambda i: lax.dynamic_index_in_dim(rows, i), initial)
+    else:
+        # A loop over the elements would leave an accelerator idle.
+        result = lax.reduce(x, initial, lambda a, b: cast(context.run(body, b, a)[0], dtype), axes)
+    return lax.reshape(result, node.type.shape)
+
+
+def fold(
+    context: Context, node: Node, count: int, elements: Callable[[Array], Array], initial: Array
+) -> Array:
+    """Run the node's reducer `count` times, in order. `elements(i)` has one for each result."""
+
+    @jax.vmap
+    def reducer(element: Array, result: Array) -> Array:
+        return cast(context.run(node.graphs[0], element, result)[0], node.type.dtype)
+
+    def step(i: Array, results: Array) -> Array:
+        return reducer(lax.reshape(elements(i), results.shape), results)
+
+    start = lax.broadcast(initial, (node.type.size,))
+    return lax.reshape(lax.fori_loop(np.int64(0), np.int64(count), step, start), node.type.shape)
+
+
+def _plain_op(body: Graph) -> str | None:
+    """The op, if a reducer only applies one that has a reduction of its own to its parameters."""
+    if len(body.nodes) != 1:
+        return None
+    (only,) = body.nodes
+    plain = set(only.inputs) == set(body.params) and only.outputs == body.results
+    return only.op if plain and only.op in _REDUCTIONS else None
