@@ -48,12 +48,16 @@ def _aggregate(context: Context, node: Node, x: Array) -> Array:
 def _reduce_with(context: Context, op: str, x: Array, node: Node) -> Array:
     axes = node.attrs.each("axes", int)
     result = _REDUCTIONS[op](x, axes)
-    if op in ("max", "min") and is_float(x) and (context.mesh or context.target.platform == "cpu"):
-        # NaN is lost between devices, and in the CPU's kernel for large tensors (JAX 0.10.2).
-        # A sum of magnitudes is NaN exactly when an element is.
+    if op in ("max", "min") and is_float(x) and (context.mesh or kernels_drop_nan(context)):
+        # NaN is lost between devices too. A sum of magnitudes is NaN exactly when an element is.
         total = lax.reduce_sum(lax.abs(x), axes)
         return lax.select(lax.ne(total, total), total, result)
     return result
+
+
+def kernels_drop_nan(context: Context) -> bool:
+    """Whether max and min over many elements skip NaN, as on the CPU in JAX 0.10.2 (not 0.12.1)."""
+    return context.target.platform == "cpu" and jax.__version_info__ < (0, 12, 1)
 
 
 @rule("all", "any", masks=True)

@@ -7,8 +7,8 @@ from jax import lax
 
 from bridge.graph.program import Node
 from bridge.lower.binary import ARITHMETIC
-from bridge.lower.casting import accumulator, cast, convert, extreme, scalar
-from bridge.lower.reductions import fold
+from bridge.lower.casting import accumulator, cast, convert, extreme, is_float, scalar
+from bridge.lower.reductions import fold, kernels_drop_nan
 from bridge.lower.table import Array, Context, rule
 
 
@@ -20,10 +20,15 @@ def _window_aggregate(context: Context, node: Node, x: Array) -> Array:
         identity = _limit(node, x, highest=op == "min")
     else:
         identity = scalar(op == "multiply", x)
+    guarded = op in ("max", "min") and is_float(x) and kernels_drop_nan(context)
+
+    def keep_nan(a: Array, b: Array) -> Array:
+        return lax.select(lax.ne(a, a) | (a > b if op == "max" else a < b), a, b)
+
     result: Array = lax.reduce_window(
         x,
         identity,
-        ARITHMETIC[op],
+        keep_nan if guarded else ARITHMETIC[op],
         attrs.each("window", int),
         attrs.each("strides", int),
         [(low, high) for low, high in attrs.rows("padding", int)],
