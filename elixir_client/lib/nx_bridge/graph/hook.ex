@@ -1,0 +1,59 @@
+defmodule NxBridge.Graph.Hook do
+  @moduledoc false
+  # A call back into Elixir: a hook, which only observes, or a `runtime_call`, which has an
+  # `:output`. Holds templates, never expressions.
+
+  alias Nx.Defn.Expr
+
+  defstruct [:name, :fun, :input, :output, :opts]
+
+  @type t :: %__MODULE__{
+          name: atom(),
+          fun: function() | nil,
+          input: Nx.Container.t(),
+          output: Nx.Container.t() | nil,
+          opts: keyword() | nil
+        }
+
+  @doc """
+  The hooks of a node in order, each with the container that it observes, and the expression that
+  the node stands for. They are `:token` nodes in Nx 0.12, `:hook` in 0.13 and `:io_call` later.
+  """
+  @spec split(Expr.t()) :: {[{t(), Nx.Container.t()}], Nx.Container.t()}
+  def split(%Expr{op: :token, args: [%{hooks: hooks}]}) do
+    observers =
+      for %{name: name, callback: fun, expr: value} <- Enum.reverse(hooks),
+          do: observer({:named, name, fun}, value)
+
+    {observers, {}}
+  end
+
+  def split(%Expr{args: [value, {:token_hook, observed, callback} | _]}),
+    do: {[observer(callback, observed)], value}
+
+  def split(%Expr{args: [value, callback | _]}), do: {[observer(callback, value)], value}
+
+  defp observer({:fn, fun}, value), do: observer({:named, nil, fun}, value)
+
+  defp observer({:named, name, fun}, value),
+    do: {%__MODULE__{name: name, fun: fun, input: Nx.to_template(value)}, value}
+
+  @spec runtime_call(Expr.t()) :: {t(), Nx.Container.t()}
+  def runtime_call(%Expr{op: :runtime_call, args: [value, fun, output, opts]}),
+    do: {%__MODULE__{fun: fun, input: Nx.to_template(value), output: output, opts: opts}, value}
+
+  @doc "How errors name it. `hook/2` and `print_value/2` make up names, which would say nothing."
+  @spec describe(t()) :: String.t()
+  def describe(%{output: nil, name: name, fun: fun}) do
+    if name == nil or (fun != nil and Atom.to_string(name) =~ ~r/^(hook|io_call)_\d+$/),
+      do: "the hook #{origin(fun)}",
+      else: "the hook #{inspect(name)}"
+  end
+
+  def describe(%{fun: fun}), do: "the runtime_call #{origin(fun)}"
+
+  defp origin(fun) do
+    info = Function.info(fun)
+    Exception.format_mfa(info[:module], info[:name], info[:arity])
+  end
+end
