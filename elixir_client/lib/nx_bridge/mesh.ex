@@ -92,7 +92,10 @@ defmodule NxBridge.Mesh do
   end
 
   defp axis!(mesh, axis) do
-    case if(is_integer(axis), do: Enum.at(mesh.axes, axis), else: List.keyfind(mesh.axes, axis, 0)) do
+    case if(is_integer(axis),
+           do: Enum.at(mesh.axes, axis),
+           else: List.keyfind(mesh.axes, axis, 0)
+         ) do
       {name, _size} ->
         name
 
@@ -123,12 +126,16 @@ defmodule NxBridge.Mesh do
 
   @doc false
   @spec describe(t()) :: String.t()
-  def describe(mesh), do: Enum.map_join(mesh.axes, ", ", fn {name, size} -> "#{name}: #{size}" end)
+  def describe(mesh),
+    do: Enum.map_join(mesh.axes, ", ", fn {name, size} -> "#{name}: #{size}" end)
 
   defimpl Inspect do
     def inspect(mesh, _opts) do
       devices = Kernel.inspect(mesh.devices, charlists: :as_lists)
-      client = if mesh.client == :default, do: "", else: ", client: #{Kernel.inspect(mesh.client)}"
+
+      client =
+        if mesh.client == :default, do: "", else: ", client: #{Kernel.inspect(mesh.client)}"
+
       "#NxBridge.Mesh<#{@for.describe(mesh)}, devices: #{devices}#{client}>"
     end
   end

@@ -96,7 +96,10 @@ defmodule NxBridge.Sharding do
   # With the spec's axes as a user would give them for this tensor.
   @spec public(t(), Nx.Tensor.t()) :: t()
   def public(sharding, tensor),
-    do: %{sharding | spec: Map.new(sharding.spec, fn {i, names} -> {user_axis(tensor, i), names} end)}
+    do: %{
+      sharding
+      | spec: Map.new(sharding.spec, fn {i, names} -> {user_axis(tensor, i), names} end)
+    }
 
   defp user_axis(%{vectorized_axes: vectorized}, index) do
     case Enum.at(vectorized, index) do

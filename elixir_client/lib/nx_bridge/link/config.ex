@@ -23,7 +23,10 @@ defmodule NxBridge.Link.Config do
 
     case List.keyfind(clients, name, 0) do
       {_name, config} ->
-        config |> Keyword.validate!(@keys) |> devices_from_env(name) |> Enum.map(&check!(&1, name))
+        config
+        |> Keyword.validate!(@keys)
+        |> devices_from_env(name)
+        |> Enum.map(&check!(&1, name))
 
       nil ->
         raise ArgumentError,
