@@ -36,7 +36,10 @@ defmodule NxBridge.Graph.Ops do
 
   def describe(%Nx.Tensor{data: %Expr{op: :pow, args: [base, exponent]}} = out) do
     n = Elements.shape(base) == Elements.shape(out) && whole_exponent(exponent, out.type)
-    if n, do: primitive(:integer_pow, [base], exponent: n), else: primitive(:pow, [base, exponent])
+
+    if n,
+      do: primitive(:integer_pow, [base], exponent: n),
+      else: primitive(:pow, [base, exponent])
   end
 
   def describe(%Nx.Tensor{data: %Expr{op: op, args: args}}), do: describe(op, args)
