@@ -1,7 +1,7 @@
 """Builds and checks the Python environment that the sidecar runs in.
 
 Elixir runs this file by its path before anything is installed, so it uses only the standard
-library. Progress goes to stdout. A failure's last line is `error REASON MESSAGE`.
+library. Progress goes to stdout. A failure's last line is `error: MESSAGE`.
 """
 
 import argparse
@@ -35,11 +35,7 @@ NO_NETWORK = re.compile(
 
 
 class InstallError(Exception):
-    """A set-up that cannot work, with a reason for Elixir to match on."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
+    """A set-up that cannot work, and how to mend it."""
 
 
 def requirements(extras: list[str]) -> list[str]:
@@ -55,7 +51,6 @@ def check() -> None:
     if unmet:
         command = shlex.join([sys.executable, "-m", "pip", "install", *unmet])
         raise InstallError(
-            "missing_packages",
             f"the Python in NX_BRIDGE_PYTHON lacks packages that the sidecar needs: run "
             f"`{command}`, or unset NX_BRIDGE_PYTHON to get a private environment",
         )
@@ -95,7 +90,6 @@ def build(folder: Path, extras: list[str]) -> None:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise _no_space(folder) from error
         raise InstallError(
-            "cache_unwritable",
             f"cannot write to {folder.parent} ({error.strerror}): set NX_BRIDGE_CACHE_DIR to a "
             "folder that you can write to",
         ) from error
@@ -153,19 +147,16 @@ def _diagnose(lines: list[str], folder: Path) -> InstallError:
         return _no_space(folder)
     if "ensurepip is not" in output:
         return InstallError(
-            "no_python",
             f"{sys.executable} cannot make virtual environments: install uv, or your system's "
             "python3-venv package",
         )
     if network := next(filter(NO_NETWORK.search, lines), None):
         return InstallError(
-            "no_network",
             "cannot download JAX, because the package index is out of reach: check the network "
             "and proxy, run `mix nx_bridge.install` where there is one, or set NX_BRIDGE_PYTHON "
             f"to an interpreter that has the packages. The installer said: {network}",
         )
     return InstallError(
-        "install_failed",
         f"cannot install JAX for {sys.executable}: set NX_BRIDGE_PYTHON to an interpreter that "
         f"has it, or mend what the installer said: {' '.join(lines[-6:])}",
     )
@@ -173,7 +164,6 @@ def _diagnose(lines: list[str], folder: Path) -> InstallError:
 
 def _no_space(folder: Path) -> InstallError:
     return InstallError(
-        "cache_full",
         f"the disk filled up while installing into {folder.parent}: free 1 GB (6 GB for CUDA), "
         "or set NX_BRIDGE_CACHE_DIR to a folder on another disk",
     )
@@ -205,7 +195,7 @@ def main() -> int:
             threading.Thread(target=_stop_on_hang_up, daemon=True).start()
             build(arguments.folder, arguments.extras)
     except InstallError as error:
-        _say(f"error {error.reason} {error}")
+        _say(f"error: {error}")
         return 1
     return 0
 

@@ -9,10 +9,15 @@ defmodule NxBridge.MixProject do
 
     [
       app: :nx_bridge,
+      name: "NxBridge",
       version: @version,
+      description: "An Nx compiler and backend with sharded tensors, on JAX and PJRT",
       elixir: "~> 1.17",
       elixirc_paths: if(Mix.env() == :test, do: ["lib", "test/support"], else: ["lib"]),
-      deps: deps(ready)
+      compilers: Mix.compilers() ++ [:nx_bridge_sidecar],
+      deps: deps(ready),
+      package: package(),
+      docs: &docs/0
     ] ++ ready_options(ready)
   end
 
@@ -22,13 +27,15 @@ defmodule NxBridge.MixProject do
     [mod: {NxBridge.Application, []}, extra_applications: [:logger, :crypto, :ssl] ++ nx]
   end
 
+  def cli, do: [preferred_envs: [docs: :docs, "hex.publish": :docs]]
+
   # Mix without Hex cannot load a project that lists a Hex package, so a ready library is left
   # out. With a ready Nx all are left out: most of the others would bring a second Nx.
   defp deps(%{nx: _}), do: []
 
   defp deps(ready) do
     [
-      {:nx, "~> 0.12.1 or ~> 0.13.1"},
+      {:nx, System.get_env("NX_BRIDGE_NX_REQUIREMENT", "~> 0.12.1 or ~> 0.13.1")},
       {:erlport, "~> 0.11", optional: true},
       {:kino, "~> 0.14", optional: true},
       {:axon, "~> 0.8", only: :test},
@@ -47,13 +54,69 @@ defmodule NxBridge.MixProject do
     [build_path: "_build/ready-#{:erlang.phash2(stamps)}", prune_code_paths: false]
   end
 
-  # Compiled libraries outside Mix's care, as %{app => ebin}. The first folder wins.
+  # Compiled libraries outside Mix's care, as %{app => ebin}. The first folder wins. A package
+  # must list its dependencies whatever the machine that builds it has.
   defp ready_libraries do
     folders = String.split(System.get_env("ERL_LIBS", ""), ":", trim: true)
 
     for folder <- Enum.reverse(folders ++ ["~/.local/share/erlang/lib"]),
+        List.first(System.argv()) not in ["hex.build", "hex.publish"],
         file <- Path.wildcard(Path.join(Path.expand(folder), "*/ebin/*.app")),
         into: %{},
         do: {String.to_atom(Path.basename(file, ".app")), Path.dirname(file)}
+  end
+
+  # The files are those of the folder that scripts/package lays out.
+  defp package do
+    [licenses: ["Apache-2.0"], links: %{}, files: ~w(lib priv mix.exs README.md LICENSE)]
+  end
+
+  defp docs do
+    root = if File.exists?("README.md"), do: ".", else: ".."
+
+    [
+      main: "readme",
+      extras: Path.wildcard("#{root}/{README.md,docs/*.md,docs/*.livemd,CONTRIBUTING.md}"),
+      groups_for_extras: [Guides: ~r"docs/"]
+    ]
+  end
+end
+
+defmodule Mix.Tasks.Compile.NxBridgeSidecar do
+  @moduledoc false
+  # Mirrors the checkout's Python source into the application's priv/, which is what a release
+  # takes along. The Hex package has it there already.
+
+  use Mix.Task.Compiler
+
+  @checkout Path.expand("..", __DIR__)
+
+  @impl true
+  def run(_arguments) do
+    if File.exists?(Path.join(@checkout, "bridge/install.py")) do
+      mirror(Path.join(Mix.Project.app_path(), "priv/python"))
+    end
+
+    {:noop, []}
+  end
+
+  defp mirror(target) do
+    files = sources(@checkout)
+    for file <- sources(target) -- files, do: File.rm!(Path.join(target, file))
+
+    for file <- files,
+        copy = Path.join(target, file),
+        content = File.read!(Path.join(@checkout, file)),
+        File.read(copy) != {:ok, content} do
+      File.mkdir_p!(Path.dirname(copy))
+      File.write!(copy, content)
+    end
+  end
+
+  defp sources(root) do
+    for pattern <- [~c"pyproject.toml", ~c"bridge/**/*"],
+        file <- :filelib.wildcard(pattern, to_charlist(root)),
+        File.regular?(Path.join(root, file)) and Path.extname(file) != ".pyc",
+        do: to_string(file)
   end
 end

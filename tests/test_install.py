@@ -122,27 +122,27 @@ def test_no_network_is_named_and_leaves_nothing(machine, installer):
         machine.env = {k: v for k, v in machine.env.items() if "CONFIG" in k or "_" not in k}
         machine.env |= {"PIP_INDEX_URL": index, "UV_DEFAULT_INDEX": index, "UV_HTTP_RETRIES": "0"}
         last = (machine.with_uv() if installer == "uv" else machine).build()[-1]
-    assert last.startswith("error no_network ") and "mix nx_bridge.install" in last
+    assert last.startswith("error: cannot download JAX") and "mix nx_bridge.install" in last
     assert not machine.folder.exists()
 
 
 @pytest.mark.parametrize(
-    ("output", "reason", "fix"),
+    ("output", "cause", "fix"),
     [
-        ("No space left on device (os error 28)", "cache_full", "NX_BRIDGE_CACHE_DIR"),
-        ("because ensurepip is not available", "no_python", "python3-venv"),
-        ("no wheel for this platform", "install_failed", "no wheel for this platform"),
+        ("No space left on device (os error 28)", "the disk filled up", "NX_BRIDGE_CACHE_DIR"),
+        ("because ensurepip is not available", sys.executable, "python3-venv"),
+        ("no wheel for this platform", "cannot install JAX", "no wheel for this platform"),
     ],
 )
-def test_an_installers_failure_becomes_one_message(machine, output, reason, fix):
+def test_an_installers_failure_becomes_one_message(machine, output, cause, fix):
     last = machine.with_uv(f"echo '{output}' >&2; exit 2").build()[-1]
-    assert last.startswith(f"error {reason} ") and fix in last
+    assert last.startswith(f"error: {cause}") and fix in last
 
 
 def test_a_cache_that_cannot_be_written_is_named(machine):
     machine.folder.parents[1].write_text("a file, so that even root cannot write below it")
     (last,) = machine.build()
-    assert last.startswith("error cache_unwritable ") and "NX_BRIDGE_CACHE_DIR" in last
+    assert last.startswith("error: cannot write to") and "NX_BRIDGE_CACHE_DIR" in last
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,32 @@
 defmodule NxBridge.Link.Python do
   @moduledoc false
-  # Finds the interpreter that runs a client's sidecar.
+  # Decides which interpreter runs a client's sidecar: NX_BRIDGE_PYTHON, or else the private
+  # environment for the client's platform, which is built on first use.
 
-  @checkout Path.expand("../../../..", __DIR__)
+  alias NxBridge.Link.Python.{Environment, Installer, Interpreter, Source}
 
   @type t :: %{executable: Path.t(), env: [{String.t(), String.t()}]}
 
-  @spec resolve(keyword()) :: {:ok, t()} | {:error, Exception.t()}
-  def resolve(_client_config) do
-    name = System.get_env("NX_BRIDGE_PYTHON", "python3")
-
-    case System.find_executable(name) do
-      nil ->
-        message =
-          "cannot run #{inspect(name)}: set NX_BRIDGE_PYTHON to an interpreter of " <>
-            "Python 3.11 or later"
-
-        {:error, struct!(NxBridge.Error, reason: :no_python, message: message)}
-
-      executable ->
-        {:ok, %{executable: executable, env: [{"PYTHONPATH", @checkout}]}}
+  @spec resolve(keyword()) :: {:ok, t()} | {:error, NxBridge.Error.t()}
+  def resolve(client_config) do
+    if name = override() do
+      with {:ok, executable} <- Interpreter.named(name), :ok <- Installer.check(executable) do
+        # The user's own interpreter may get its packages from the user's PYTHONPATH.
+        launch(executable, String.split(System.get_env("PYTHONPATH", ""), ":", trim: true))
+      end
+    else
+      with {:ok, executable} <- Environment.for_platform(client_config[:platform]),
+           do: launch(executable, [])
     end
+  end
+
+  @spec override() :: String.t() | nil
+  def override do
+    with "" <- System.get_env("NX_BRIDGE_PYTHON"), do: nil
+  end
+
+  defp launch(executable, paths) do
+    {:ok,
+     %{executable: executable, env: [{"PYTHONPATH", Enum.join([Source.root() | paths], ":")}]}}
   end
 end

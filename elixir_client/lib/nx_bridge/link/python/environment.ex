@@ -1,0 +1,79 @@
+defmodule NxBridge.Link.Python.Environment do
+  @moduledoc false
+  # The private Python environments in the cache folder, one for each accelerator.
+
+  alias NxBridge.Error
+  alias NxBridge.Link.Python.{Installer, Interpreter, Source}
+
+  @type accelerator :: :cpu | :cuda | :tpu
+  @type result :: {:ok, Path.t()} | {:error, Error.t()}
+
+  @doc "The interpreter of an environment that can run `platform`. `nil` takes the best one."
+  @spec for_platform(atom()) :: result()
+  def for_platform(nil), do: installed([:cuda, :tpu, :cpu]) || install(detect())
+  def for_platform(:tpu), do: install(:tpu)
+
+  def for_platform(:cuda) do
+    cond do
+      found = installed([:cuda]) -> found
+      nvidia_gpu?() -> install(:cuda)
+      true -> no_platform(:cuda, "nvidia-smi finds no GPU: install NVIDIA's driver")
+    end
+  end
+
+  def for_platform(:rocm) do
+    no_platform(:rocm, "it has no private environment: set NX_BRIDGE_PYTHON to one with ROCm JAX")
+  end
+
+  def for_platform(_cpu_or_plugin), do: installed([:cpu, :cuda, :tpu]) || install(:cpu)
+
+  @doc "The interpreter of the environment for `accelerator`, which is built if need be."
+  @spec install(accelerator()) :: result()
+  def install(accelerator) do
+    extras = if accelerator == :cpu, do: ["checkpoint"], else: ["checkpoint", "#{accelerator}"]
+
+    with nil <- installed([accelerator]),
+         {:ok, python} <- Interpreter.find(),
+         :ok <- Installer.build(python, folder(accelerator), extras),
+         do: {:ok, Path.join(folder(accelerator), "bin/python")}
+  end
+
+  @doc "The accelerator to install for when none is named."
+  @spec detect() :: accelerator()
+  def detect, do: if(nvidia_gpu?(), do: :cuda, else: :cpu)
+
+  defp installed(accelerators) do
+    accelerators
+    |> Enum.map(&folder/1)
+    |> Enum.find_value(fn folder ->
+      # The interpreter is a link, which dangles once the Python that it came from is removed.
+      python = Path.join(folder, "bin/python")
+      if File.exists?(Path.join(folder, "ready")) and File.exists?(python), do: {:ok, python}
+    end)
+  end
+
+  # Named after what it holds, so that projects on different versions never disturb each other.
+  defp folder(accelerator) do
+    [cpu | _] = :erlang.system_info(:system_architecture) |> to_string() |> String.split("-")
+    digest = :crypto.hash(:sha256, File.read!(Path.join(Source.root(), "pyproject.toml")))
+    key = digest |> binary_part(0, 6) |> Base.encode16(case: :lower)
+    Path.join([cache_dir(), "python", "#{accelerator}-#{cpu}-#{key}"])
+  end
+
+  defp cache_dir do
+    case System.get_env("NX_BRIDGE_CACHE_DIR", "") do
+      "" -> :filename.basedir(:user_cache, "nx_bridge", %{os: :linux})
+      folder -> Path.expand(folder)
+    end
+  end
+
+  defp nvidia_gpu? do
+    smi = System.find_executable("nvidia-smi")
+    smi != nil and match?({"GPU " <> _, 0}, System.cmd(smi, ["-L"], stderr_to_stdout: true))
+  end
+
+  defp no_platform(platform, why) do
+    message = "the client asks for platform #{inspect(platform)}, but #{why}, or use :cpu"
+    {:error, Error.new(:platform, message)}
+  end
+end
