@@ -16,14 +16,14 @@ defmodule NxBridge.MixProject do
       elixirc_paths: if(Mix.env() == :test, do: ["lib", "test/support"], else: ["lib"]),
       compilers: Mix.compilers() ++ [:nx_bridge_sidecar],
       deps: deps(ready),
+      ready_apps: Map.keys(ready),
       package: package(),
       docs: &docs/0
     ] ++ ready_options(ready)
   end
 
   def application do
-    ready = ready_libraries()
-    nx = Enum.filter([:nx, :complex, :telemetry], &Map.has_key?(ready, &1))
+    nx = Enum.filter([:nx, :complex, :telemetry], &(&1 in Mix.Project.config()[:ready_apps]))
     [mod: {NxBridge.Application, []}, extra_applications: [:logger, :crypto, :ssl] ++ nx]
   end
 
@@ -57,13 +57,19 @@ defmodule NxBridge.MixProject do
   # Compiled libraries outside Mix's care, as %{app => ebin}. The first folder wins. A package
   # must list its dependencies whatever the machine that builds it has.
   defp ready_libraries do
-    folders = String.split(System.get_env("ERL_LIBS", ""), ":", trim: true)
-
-    for folder <- Enum.reverse(folders ++ ["~/.local/share/erlang/lib"]),
+    for folder <- Enum.reverse(library_folders()),
         List.first(System.argv()) not in ["hex.build", "hex.publish"],
         file <- Path.wildcard(Path.join(Path.expand(folder), "*/ebin/*.app")),
         into: %{},
         do: {String.to_atom(Path.basename(file, ".app")), Path.dirname(file)}
+  end
+
+  # A project that depends on this one keeps only ERL_LIBS on its code path, unless it turns
+  # pruning off, as Mix.install does.
+  defp library_folders do
+    pruned? = Mix.Project.get() != nil and Mix.Project.config()[:prune_code_paths] != false
+    home = if pruned?, do: [], else: ["~/.local/share/erlang/lib"]
+    String.split(System.get_env("ERL_LIBS", ""), ":", trim: true) ++ home
   end
 
   # The files are those of the folder that scripts/package lays out.
