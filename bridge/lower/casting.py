@@ -87,6 +87,12 @@ def extreme(x: Array, *, highest: bool) -> Any:
     return scalar(np.iinfo(x.dtype).max if highest else np.iinfo(x.dtype).min, x)
 
 
+def limits(dtype: DType) -> tuple[int, int]:
+    """The lowest and highest value of an integer type."""
+    low = -(2 ** (dtype.bits - 1)) if dtype.kind == "signed" else 0
+    return low, low + 2**dtype.bits - 1
+
+
 def _wrap(x: Array, dtype: DType) -> Array:
     if dtype.kind == "unsigned":
         return lax.bitwise_and(x, scalar(2**dtype.bits - 1, x))
@@ -96,12 +102,11 @@ def _wrap(x: Array, dtype: DType) -> Array:
 
 def _saturate(x: Array, dtype: DType) -> Array:
     # StableHLO leaves these cases to the compiler. Both bounds are powers of two, so exact.
-    low = -(2 ** (dtype.bits - 1)) if dtype.kind == "signed" else 0
-    end = low + 2**dtype.bits
+    low, high = limits(dtype)
     result = convert(x, dtype.storage)
     for outside, value in (
         (lax.le(x, scalar(float(low), x)), low),
-        (lax.ge(x, scalar(float(end), x)), end - 1),
+        (lax.ge(x, scalar(float(high + 1), x)), high),
         (lax.ne(x, x), 0),
     ):
         result = lax.select(outside, lax.broadcast(scalar(value, result), x.shape), result)

@@ -5,7 +5,7 @@ from jax import lax
 
 from bridge.graph.program import Node
 from bridge.lower.casting import accumulator, convert, scalar
-from bridge.lower.shapes import move_axes
+from bridge.lower.shapes import move_axes, pad
 from bridge.lower.table import Array, Context, rule
 
 _KINDS = {
@@ -25,5 +25,5 @@ def _transform(context: Context, node: Node, x: Array) -> Array:
     sizes = dict(zip(axes, read, strict=True))
     padding = [(0, sizes.get(axis, size) - size, 0) for axis, size in enumerate(x.shape)]
     last = tuple(range(x.ndim - len(axes), x.ndim))
-    x = move_axes(lax.pad(x, scalar(0, x), padding), axes, last)
+    x = move_axes(pad(x, scalar(0, x), padding), axes, last)
     return move_axes(lax.fft(x, _KINDS[node.op], lengths), last, axes)

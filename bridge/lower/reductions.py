@@ -16,10 +16,11 @@ from bridge.lower.casting import (
     extreme,
     index_type,
     is_float,
+    scalar,
     truth,
     widen,
 )
-from bridge.lower.shapes import move_axes
+from bridge.lower.shapes import move_axes, to_be_padded
 from bridge.lower.table import Array, Context, rule
 
 Axes = tuple[int, ...]
@@ -53,6 +54,13 @@ def _reduce_with(context: Context, op: str, x: Array, node: Node) -> Array:
         total = lax.reduce_sum(lax.abs(x), axes)
         return lax.select(lax.ne(total, total), total, result)
     return result
+
+
+def identity(op: str, x: Array) -> Array:
+    """The element that changes nothing in a reduction of `x`."""
+    ordered = op in ("max", "min")
+    value: Array = extreme(x, highest=op == "min") if ordered else scalar(op == "multiply", x)
+    return value
 
 
 def kernels_drop_nan(context: Context) -> bool:
@@ -95,7 +103,10 @@ def _cumulative(context: Context, node: Node, x: Array) -> Array:
         # JAX's form is one window as long as the axis, which only XLA runs in linear time.
         result: Array = lax.associative_scan(ARITHMETIC[op], widen(x), reverse, axis)
         return result
-    return _RUNNING[op](widen(x), axis, reverse)
+    x = widen(x)
+    if op != "add":
+        x = to_be_padded(context, x, identity(op, x))
+    return _RUNNING[op](x, axis, reverse)
 
 
 @rule("reduce")

@@ -1,9 +1,10 @@
 """Ops that move elements without reading them."""
 
+import jax
 from jax import lax
 
 from bridge.graph.program import Node
-from bridge.lower.casting import cast
+from bridge.lower.casting import cast, scalar
 from bridge.lower.table import Array, Context, rule
 
 
@@ -20,6 +21,31 @@ def move_axes(x: Array, sources: tuple[int, ...], targets: tuple[int, ...]) -> A
     for target, source in sorted(zip(targets, sources, strict=True)):
         order.insert(target, source)
     return lax.transpose(x, order)
+
+
+def pad(x: Array, value: Array, config: list[tuple[int, int, int]]) -> Array:
+    """`lax.pad`, with negative edges as a slice.
+
+    With interior padding, they abort the partitioner (JAX 0.10.2).
+    """
+    grown = [(max(low, 0), max(high, 0), between) for low, high, between in config]
+    if any(any(axis) for axis in grown):
+        x = lax.pad(x, value, grown)
+    if grown == config:
+        return x
+    ends = [size + min(high, 0) for size, (_, high, _) in zip(x.shape, config, strict=True)]
+    return lax.slice(x, [max(-low, 0) for low, _, _ in config], ends)
+
+
+def to_be_padded(context: Context, x: Array, value: Array) -> Array:
+    """`x`, for an op that pads it with a `value` other than zero.
+
+    The partitioner of JAX 0.10.2 (not 0.12.1) remembers a padded operand without its value, so a
+    sum would reuse the infinities of a maximum beside it. The barrier makes it another operand.
+    """
+    if context.mesh and jax.__version_info__ < (0, 12, 1):
+        x, _ = lax.optimization_barrier((x, value))
+    return x
 
 
 @rule("reshape", masks=True)
@@ -43,9 +69,14 @@ def _reverse(context: Context, node: Node, x: Array) -> Array:
 
 
 @rule("pad")
-def _pad(context: Context, node: Node, x: Array, value: Array) -> Array:
+def _pad(context: Context, node: Node, x: Array, value: Array | None = None) -> Array:
+    """Without a value, pads with zeros."""
     config = [(low, high, between) for low, high, between in node.attrs.rows("config", int)]
-    return lax.pad(cast(x, node.type.dtype), cast(value, node.type.dtype), config)
+    x = cast(x, node.type.dtype)
+    if value is None:
+        return pad(x, scalar(0, x), config)
+    value = cast(value, node.type.dtype)
+    return pad(to_be_padded(context, x, value), value, config)
 
 
 @rule("concatenate")

@@ -1,40 +1,64 @@
 """Reductions over sliding windows, and the gradient of pooling."""
 
 import math
+from functools import reduce
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from bridge.graph.program import Node
 from bridge.lower.binary import ARITHMETIC
-from bridge.lower.casting import accumulator, cast, convert, extreme, is_float, scalar
-from bridge.lower.reductions import fold, kernels_drop_nan
+from bridge.lower.casting import accumulator, cast, convert, is_float, limits, scalar
+from bridge.lower.reductions import fold, identity, kernels_drop_nan
+from bridge.lower.shapes import pad, to_be_padded
 from bridge.lower.table import Array, Context, rule
+
+_FEW_SLICES = 32
+"""On the CPU, pooling over this many strided slices is faster than XLA's own kernels."""
 
 
 @rule("window_aggregate")
 def _window_aggregate(context: Context, node: Node, x: Array) -> Array:
-    op, attrs = node.attrs.get("with", str), node.attrs
-    x = convert(x, accumulator(node.type.dtype))
-    if op in ("max", "min"):
-        identity = _limit(node, x, highest=op == "min")
-    else:
-        identity = scalar(op == "multiply", x)
-    guarded = op in ("max", "min") and is_float(x) and kernels_drop_nan(context)
+    op, dtype = node.attrs.get("with", str), node.type.dtype
+    x = convert(x, accumulator(dtype))
+    padding = [(low, high) for low, high in node.attrs.rows("padding", int)]
+    start = identity(op, x)
+    if op in ("max", "min") and dtype.bits < 8:
+        # A window may hold nothing but padding, so the storage's limits won't do.
+        start = scalar(limits(dtype)[op == "min"], x)
+    if op in ("max", "min") and _by_slices(context, node):
+        return _pool_by_axis(op, node, _pad(context, node, x, start))
+    if op != "add" and any(any(axis) for axis in padding):
+        x = to_be_padded(context, x, start)
 
     def keep_nan(a: Array, b: Array) -> Array:
         return lax.select(lax.ne(a, a) | (a > b if op == "max" else a < b), a, b)
 
+    guarded = op in ("max", "min") and is_float(x) and kernels_drop_nan(context)
     result: Array = lax.reduce_window(
         x,
-        identity,
+        start,
         keep_nan if guarded else ARITHMETIC[op],
-        attrs.each("window", int),
-        attrs.each("strides", int),
-        [(low, high) for low, high in attrs.rows("padding", int)],
-        window_dilation=attrs.each("window_dilations", int),
+        node.attrs.each("window", int),
+        node.attrs.each("strides", int),
+        padding,
+        window_dilation=node.attrs.each("window_dilations", int),
     )
     return result
+
+
+def _by_slices(context: Context, node: Node) -> bool:
+    return context.target.platform == "cpu" and sum(node.attrs.each("window", int)) <= _FEW_SLICES
+
+
+def _pool_by_axis(op: str, node: Node, x: Array) -> Array:
+    steps = (node.attrs.each(key, int) for key in ("window", "strides", "window_dilations"))
+    for axis, (size, stride, dilation) in enumerate(zip(*steps, strict=True)):
+        span = (node.type.shape[axis] - 1) * stride + 1
+        starts = range(0, size * dilation, dilation)
+        x = reduce(ARITHMETIC[op], [lax.slice_in_dim(x, i, i + span, stride, axis) for i in starts])
+    return x
 
 
 @rule("window_reduce")
@@ -43,14 +67,13 @@ def _window_reduce(context: Context, node: Node, x: Array, initial: Array) -> Ar
     window, strides = node.attrs.each("window", int), node.attrs.each("strides", int)
     dilations = node.attrs.each("window_dilations", int)
     initial = cast(initial, node.type.dtype)
-    padded = _pad(cast(x, node.type.dtype), initial, node, 1)
+    padded = _pad(context, node, cast(x, node.type.dtype), initial)
     spans = [(size - 1) * stride + 1 for size, stride in zip(node.type.shape, strides, strict=True)]
 
     def elements(i: Array) -> Array:
-        starts = [
-            at * step for at, step in zip(jnp.unravel_index(i, window), dilations, strict=True)
-        ]
-        return lax.slice(lax.dynamic_slice(padded, starts, spans), [0] * x.ndim, spans, strides)
+        offsets = zip(jnp.unravel_index(i, window), dilations, strict=True)
+        block = lax.dynamic_slice(padded, [at * step for at, step in offsets], spans)
+        return lax.slice(block, [0] * x.ndim, spans, strides)
 
     return fold(context, node, math.prod(window), elements, initial)
 
@@ -59,30 +82,53 @@ def _window_reduce(context: Context, node: Node, x: Array, initial: Array) -> Ar
 def _window_scatter(context: Context, node: Node, *args: Array) -> Array:
     """Of equal elements the last is chosen. Padding loses, or pooling's gradient would be wrong."""
     x, source, initial = (convert(z, accumulator(node.type.dtype)) for z in args)
-    smallest = node.op == "window_scatter_min"
-    scattered = lax.select_and_scatter_add_p.bind(
-        source,
-        _pad(x, extreme(x, highest=smallest), node, 1),
-        select_prim=lax.lt_p if smallest else lax.gt_p,
-        window_dimensions=node.attrs.each("window", int),
-        window_strides=node.attrs.each("strides", int),
-        padding=((0, 0),) * x.ndim,
-    )
-    return lax.add(_pad(scattered, scalar(0, x), node, -1), initial)
-
-
-def _pad(x: Array, value: Array, node: Node, sign: int) -> Array:
-    """Add the node's padding, or with a sign of -1 remove it."""
-    config = [(sign * low, sign * high, 0) for low, high in node.attrs.rows("padding", int)]
-    return lax.pad(x, value, config) if any(any(axis) for axis in config) else x
-
-
-def _limit(node: Node, x: Array, *, highest: bool) -> Array:
-    """What a window of nothing but padding gives: the limit of Nx's type, not of its storage."""
-    dtype = node.type.dtype
-    if dtype.bits >= 8:
-        limit: Array = extreme(x, highest=highest)
+    window, strides = node.attrs.each("window", int), node.attrs.each("strides", int)
+    op = node.op.removeprefix("window_scatter_")
+    x = _pad(context, node, x, identity(op, x))
+    overlapping = any(size > stride for size, stride in zip(window, strides, strict=True))
+    # The partitioner loses elements where windows overlap (JAX 0.10.2 and 0.12.1).
+    if _by_slices(context, node) or (context.mesh and overlapping):
+        axes = [(axis, *step) for axis, step in enumerate(zip(window, strides, strict=True))]
+        scattered = _scatter_by_axis(op, x, source, [axis for axis in axes if axis[1:] != (1, 1)])
     else:
-        low = -(2 ** (dtype.bits - 1)) if dtype.kind == "signed" else 0
-        limit = scalar(low + 2**dtype.bits - 1 if highest else low, x)
-    return limit
+        scattered = lax.select_and_scatter_add_p.bind(
+            source,
+            x,
+            select_prim=lax.gt_p if op == "max" else lax.lt_p,
+            window_dimensions=window,
+            window_strides=strides,
+            padding=((0, 0),) * x.ndim,
+        )
+    unpadding = [(-low, -high, 0) for low, high in node.attrs.rows("padding", int)]
+    return lax.add(pad(scattered, scalar(0, x), unpadding), initial)
+
+
+def _scatter_by_axis(op: str, x: Array, source: Array, axes: list[tuple[int, int, int]]) -> Array:
+    """Pool along the last `(axis, size, stride)`, scatter into that, and hand each element back."""
+    if not axes:
+        return source
+    *rest, (axis, size, stride) = axes
+    span = (source.shape[axis] - 1) * stride + 1
+    best = lax.slice_in_dim(x, 0, span, stride, axis)
+    chosen = lax.full(best.shape, 0, np.int32)
+    for offset in range(1, size):
+        other = lax.slice_in_dim(x, offset, offset + span, stride, axis)
+        kept = best > other if op == "max" else best < other
+        best = lax.select(kept, best, other)
+        chosen = lax.select(kept, chosen, lax.full_like(chosen, offset))
+    pooled = _scatter_by_axis(op, best, source, rest)
+
+    def handed_back(offset: int) -> Array:
+        config = [(0, 0, 0)] * x.ndim
+        config[axis] = (offset, x.shape[axis] - offset - span, stride - 1)
+        mine = lax.select(chosen == offset, pooled, lax.full_like(pooled, 0))
+        return lax.pad(mine, scalar(0, x), config)
+
+    return reduce(lax.add, map(handed_back, range(size)))
+
+
+def _pad(context: Context, node: Node, x: Array, value: Array) -> Array:
+    config = [(low, high, 0) for low, high in node.attrs.rows("padding", int)]
+    if not any(any(axis) for axis in config):
+        return x
+    return pad(to_be_padded(context, x, value), value, config)

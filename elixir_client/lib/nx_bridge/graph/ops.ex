@@ -54,8 +54,19 @@ defmodule NxBridge.Graph.Ops do
   defp describe(:tensor, [tensor]), do: constant(tensor)
   defp describe(:iota, [axis]), do: primitive(:iota, [], axis: axis)
   defp describe(:squeeze, [x, _axes]), do: primitive(:reshape, [x])
-  defp describe(:broadcast, [x, _shape, axes]), do: primitive(:broadcast, [x], axes: axes)
-  defp describe(:pad, [x, value, config]), do: primitive(:pad, [x, value], config: config)
+
+  # Nx 0.12 and 0.13 merge two broadcasts that add leading axes, but keep the axes of the first.
+  defp describe(:broadcast, [x, shape, axes]) do
+    sizes = Tuple.to_list(Elements.shape(x))
+    fit? = Enum.all?(Enum.zip_with(sizes, axes, &(&1 in [1, elem(shape, &2)])))
+    axes = if fit?, do: axes, else: Enum.take(Nx.axes(shape), -length(sizes))
+    primitive(:broadcast, [x], axes: axes)
+  end
+
+  defp describe(:pad, [x, value, config]) do
+    zero? = match?(%Expr{op: :constant, args: [n]} when n in [0, +0.0], value.data)
+    primitive(:pad, if(zero?, do: [x], else: [x, value]), config: config)
+  end
 
   defp describe(op, [x, axes]) when op in [:transpose, :reverse],
     do: primitive(op, [x], axes: axes)
