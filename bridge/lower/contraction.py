@@ -4,6 +4,7 @@ from jax import lax
 
 from bridge.graph.program import Node
 from bridge.lower.casting import operands, scalar
+from bridge.lower.partitioner import partitioned
 from bridge.lower.shapes import pad
 from bridge.lower.table import Array, Context, rule
 
@@ -23,7 +24,7 @@ def _conv(context: Context, node: Node, x: Array, kernel: Array) -> Array:
     x, kernel = operands(node.type.dtype, x, kernel)
     padding = [(low, high) for low, high in attrs.rows("padding", int)]
     dilation, order = attrs.each("input_dilation", int), attrs.each("input_permutation", int)
-    if context.mesh and max(dilation) > 1 and min(map(min, padding)) < 0:
+    if partitioned(context) and max(dilation) > 1 and min(map(min, padding)) < 0:
         # The partitioner aborts on this as it does in `pad`.
         config = [(0, 0, 0)] * x.ndim
         for axis, (low, high), step in zip(order[2:], padding, dilation, strict=True):

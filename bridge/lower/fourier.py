@@ -5,6 +5,7 @@ from jax import lax
 
 from bridge.graph.program import Node
 from bridge.lower.casting import accumulator, convert, scalar
+from bridge.lower.partitioner import keep_whole
 from bridge.lower.shapes import move_axes, pad
 from bridge.lower.table import Array, Context, rule
 
@@ -26,4 +27,6 @@ def _transform(context: Context, node: Node, x: Array) -> Array:
     padding = [(0, sizes.get(axis, size) - size, 0) for axis, size in enumerate(x.shape)]
     last = tuple(range(x.ndim - len(axes), x.ndim))
     x = move_axes(pad(x, scalar(0, x), padding), axes, last)
+    # The partitioner's own transform of a sharded axis fails on the CPU (JAX 0.10.2 and 0.12.1).
+    x = keep_whole(context, x, last)
     return move_axes(lax.fft(x, _KINDS[node.op], lengths), last, axes)

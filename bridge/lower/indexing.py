@@ -5,7 +5,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from bridge.graph.program import Node
-from bridge.lower.casting import as_index, cast, convert, index_type, operands
+from bridge.lower.casting import as_index, cast, convert, index_type, operands, scalar
+from bridge.lower.partitioner import partitioned
 from bridge.lower.table import Array, Context, rule
 
 
@@ -26,6 +27,13 @@ def _slice(context: Context, node: Node, x: Array, *dynamic: Array) -> Array:
 
 @rule("put_slice")
 def _put_slice(context: Context, node: Node, x: Array, update: Array, *dynamic: Array) -> Array:
+    if partitioned(context):
+        # The partitioner drops an update out of range, and doesn't clamp it (JAX 0.10.2, 0.12.1).
+        room = (x.shape[axis] - update.shape[axis] for axis in node.attrs.each("dynamic_axes", int))
+        dynamic = tuple(
+            lax.clamp(scalar(0, i), i, scalar(last, i))
+            for i, last in zip(map(as_index, dynamic), room, strict=True)
+        )
     starts = _starts(node, _static_starts(node, x.shape, update.shape), dynamic)
     x, update = cast(x, node.type.dtype), cast(update, node.type.dtype)
     return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)

@@ -20,7 +20,8 @@ from bridge.lower.casting import (
     truth,
     widen,
 )
-from bridge.lower.shapes import move_axes, to_be_padded
+from bridge.lower.partitioner import partitioned, to_be_padded
+from bridge.lower.shapes import move_axes
 from bridge.lower.table import Array, Context, rule
 
 Axes = tuple[int, ...]
@@ -49,7 +50,7 @@ def _aggregate(context: Context, node: Node, x: Array) -> Array:
 def _reduce_with(context: Context, op: str, x: Array, node: Node) -> Array:
     axes = node.attrs.each("axes", int)
     result = _REDUCTIONS[op](x, axes)
-    if op in ("max", "min") and is_float(x) and (context.mesh or kernels_drop_nan(context)):
+    if op in ("max", "min") and is_float(x) and (partitioned(context) or kernels_drop_nan(context)):
         # NaN is lost between devices too. A sum of magnitudes is NaN exactly when an element is.
         total = lax.reduce_sum(lax.abs(x), axes)
         return lax.select(lax.ne(total, total), total, result)
@@ -116,7 +117,7 @@ def _reduce(context: Context, node: Node, x: Array, initial: Array) -> Array:
     x, initial = cast(x, dtype), cast(initial, dtype)
     if op := _plain_op(body):
         result = ARITHMETIC[op](_reduce_with(context, op, widen(x), node), widen(initial))
-    elif context.mesh or context.target.platform == "cpu":
+    elif partitioned(context) or context.target.platform == "cpu":
         # XLA may use the initial value many times, and has no such reducers between CPU devices.
         count = math.prod(x.shape[axis] for axis in axes)
         rows = lax.reshape(move_axes(x, axes, tuple(range(len(axes)))), (count, node.type.size))

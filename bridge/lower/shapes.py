@@ -1,10 +1,10 @@
 """Ops that move elements without reading them."""
 
-import jax
 from jax import lax
 
 from bridge.graph.program import Node
 from bridge.lower.casting import cast, scalar
+from bridge.lower.partitioner import to_be_padded
 from bridge.lower.table import Array, Context, rule
 
 
@@ -35,17 +35,6 @@ def pad(x: Array, value: Array, config: list[tuple[int, int, int]]) -> Array:
         return x
     ends = [size + min(high, 0) for size, (_, high, _) in zip(x.shape, config, strict=True)]
     return lax.slice(x, [max(-low, 0) for low, _, _ in config], ends)
-
-
-def to_be_padded(context: Context, x: Array, value: Array) -> Array:
-    """`x`, for an op that pads it with a `value` other than zero.
-
-    The partitioner of JAX 0.10.2 (not 0.12.1) remembers a padded operand without its value, so a
-    sum would reuse the infinities of a maximum beside it. The barrier makes it another operand.
-    """
-    if context.mesh and jax.__version_info__ < (0, 12, 1):
-        x, _ = lax.optimization_barrier((x, value))
-    return x
 
 
 @rule("reshape", masks=True)

@@ -10,8 +10,9 @@ from jax import lax
 from bridge.graph.program import Node
 from bridge.lower.binary import ARITHMETIC
 from bridge.lower.casting import accumulator, cast, convert, is_float, limits, scalar
+from bridge.lower.partitioner import partitioned, to_be_padded
 from bridge.lower.reductions import fold, identity, kernels_drop_nan
-from bridge.lower.shapes import pad, to_be_padded
+from bridge.lower.shapes import pad
 from bridge.lower.table import Array, Context, rule
 
 _FEW_SLICES = 32
@@ -87,7 +88,7 @@ def _window_scatter(context: Context, node: Node, *args: Array) -> Array:
     x = _pad(context, node, x, identity(op, x))
     overlapping = any(size > stride for size, stride in zip(window, strides, strict=True))
     # The partitioner loses elements where windows overlap (JAX 0.10.2 and 0.12.1).
-    if _by_slices(context, node) or (context.mesh and overlapping):
+    if _by_slices(context, node) or (partitioned(context) and overlapping):
         axes = [(axis, *step) for axis, step in enumerate(zip(window, strides, strict=True))]
         scattered = _scatter_by_axis(op, x, source, [axis for axis in axes if axis[1:] != (1, 1)])
     else:
