@@ -32,9 +32,12 @@ def _shard_map(context: Context, node: Node, *args: Array) -> list[Array]:
     def specs(side: list[Port]) -> tuple[PartitionSpec, ...]:
         return tuple(_partition_spec(decode_spec(port.tag)) for port in side)
 
+    def body(*blocks: Array) -> tuple[Array, ...]:
+        return tuple(context.run(node.graphs[0], *blocks))
+
     inputs, outputs = ports(node)
     region = jax.shard_map(
-        lambda *blocks: tuple(context.run(node.graphs[0], *blocks)),
+        body,
         mesh=context.target.mesh(node.attrs.decode("mesh", Mesh.decode)),
         in_specs=specs(inputs),
         out_specs=specs(outputs),

@@ -8,7 +8,7 @@ defmodule NxBridge.Region do
   alias NxBridge.Graph.{Body, Extension, Gradient, Primitive}
 
   @capture {"shard_map or pipeline",
-            "pass it as an argument, with the spec %{} if every device needs all of it"}
+            "pass it as an argument (in shard_map, with the spec %{} if every device needs it all)"}
 
   @typedoc "Gives the results, each with its sharding and what errors call it, and anything else."
   @type body(extra) :: ([T.t()] -> {[{T.t(), Sharding.t(), String.t()}], extra})
