@@ -6,13 +6,17 @@ defmodule NxBridge.Tracing do
   alias NxBridge.Mesh
 
   @spec run(Mesh.t() | nil, (-> result)) :: result when result: term()
-  def run(mesh, fun) do
-    previous = Process.put(__MODULE__, {:mesh, mesh})
+  def run(mesh, fun), do: with_key(__MODULE__, {:mesh, mesh}, fun)
+
+  @doc "Sets a key of the process dictionary while `fun` runs."
+  @spec with_key(term(), term(), (-> result)) :: result when result: term()
+  def with_key(key, value, fun) do
+    previous = Process.put(key, value)
 
     try do
       fun.()
     after
-      if previous, do: Process.put(__MODULE__, previous), else: Process.delete(__MODULE__)
+      if previous == nil, do: Process.delete(key), else: Process.put(key, previous)
     end
   end
 
