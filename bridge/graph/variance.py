@@ -183,7 +183,7 @@ class _Region:
         for collective in collectives:
             # Nx's grad copies all that precedes a cond into each branch. Running both would mix
             # one branch's cotangents from every device, also from those that took the other.
-            if collective.attrs.get("gradient", bool, False) and self._axes(collective) & axes:
+            if collective.attrs.get("copied", bool, False) and self._axes(collective) & axes:
                 raise _refusal(
                     f"the gradient's {_unreached(collective, 'cond whose predicate', axes)}: "
                     "grad copies earlier collectives into the branches, so write the choice with "

@@ -80,7 +80,7 @@ def test_a_split_collective_beside_a_hook_is_refused():
 
 def test_a_split_gradient_is_refused():
     with pytest.raises(BridgeError, match=r"the gradient's all_reduce.*Nx\.select"):
-        check_program(cond_of(lambda body, x: all_reduce(body, x, gradient=True), "a"))
+        check_program(cond_of(lambda body, x: all_reduce(body, x, copied=True), "a"))
 
 
 def test_a_collective_in_a_loop_that_devices_leave_apart_is_refused():

@@ -7,6 +7,8 @@ defmodule NxBridge.Pipeline do
   alias NxBridge.{Collective, Mesh, Scan, ShardMap}
   alias NxBridge.Graph.{Extension, Gradient}
 
+  @capture {"pipeline", "put it in the parameters, stacked once for each stage, or in the input"}
+
   @type value :: Nx.Container.t() | Nx.t()
 
   @spec run(value(), value(), (value(), value() -> value()), keyword()) :: value()
@@ -65,20 +67,17 @@ defmodule NxBridge.Pipeline do
     params = Composite.traverse(params, &Nx.squeeze(&1, axes: [0]))
     feed = Composite.traverse(x, &microbatches(&1, count, last))
 
-    {_carry, ys} =
-      Scan.run({params, Composite.traverse(feed, & &1[0])}, {Nx.iota({count + last}), feed}, fn
-        {params, received}, {tick, fresh} ->
-          stage = Collective.axis_index(axes)
+    step = fn {params, received}, {tick, fresh} ->
+      stage = Collective.axis_index(axes)
+      busy = Nx.logical_and(Nx.greater_equal(tick, stage), Nx.less(tick, Nx.add(stage, count)))
+      input = zip(fresh, received, &%{Nx.select(Nx.equal(stage, 0), &1, &2) | names: &1.names})
+      y = fun.(gate(params, busy), gate(input, busy))
+      check_output!(y, input)
+      {{params, Collective.permute(y, axes, pairs: pairs)}, y}
+    end
 
-          busy =
-            Nx.logical_and(Nx.greater_equal(tick, stage), Nx.less(tick, Nx.add(stage, count)))
-
-          input = zip(fresh, received, &Nx.select(Nx.equal(stage, 0), &1, &2))
-          input = zip(input, received, &%{&1 | names: &2.names})
-          y = fun.(gate(params, busy), gate(input, busy))
-          check_output!(y, input)
-          {{params, Collective.permute(y, axes, pairs: pairs)}, y}
-      end)
+    carry = {params, Composite.traverse(feed, & &1[0])}
+    {_carry, ys} = Scan.run(carry, {Nx.iota({count + last}), feed}, step, @capture)
 
     ys
     |> zip(x, &(&1 |> Nx.slice_along_axis(last, count) |> Nx.reshape(&2.shape, names: &2.names)))

@@ -3,12 +3,11 @@ defmodule NxBridge.Region do
   # A function of one device's blocks, applied to whole flat tensors, and its gradient.
 
   alias Nx.Tensor, as: T
-  alias NxBridge.{Mesh, Sharding}
+  alias NxBridge.{Mesh, Sharding, Tracing}
   alias NxBridge.Collective.Exchange
-  alias NxBridge.Graph.{Body, Extension, Gradient, Primitive}
+  alias NxBridge.Graph.{Body, Branches, Extension, Gradient, Primitive}
 
-  @capture {"shard_map or pipeline",
-            "pass it as an argument (in shard_map, with the spec %{} if every device needs it all)"}
+  @capture {"shard_map", "pass it as an argument, with the spec %{} if every device needs it all"}
 
   @typedoc "Gives the results, each with its sharding and what errors call it, and anything else."
   @type body(extra) :: ([T.t()] -> {[{T.t(), Sharding.t(), String.t()}], extra})
@@ -24,7 +23,7 @@ defmodule NxBridge.Region do
 
     {params, results, {described, extra}} =
       Body.trace(blocks, @capture, fn params ->
-        {described, extra} = within(mesh, fn -> body.(params) end)
+        {described, extra} = Tracing.with_key(__MODULE__, mesh, fn -> body.(params) end)
         {Enum.map(described, &elem(&1, 0)), {described, extra}}
       end)
 
@@ -41,16 +40,6 @@ defmodule NxBridge.Region do
     outputs = Extension.emit(primitive, tensors, wholes)
     placed = Enum.zip_with(outputs, described, &put_elem(&2, 0, &1))
     {Gradient.define(outputs, tensors, &pullback(mesh, inputs, body, placed, &1)), extra}
-  end
-
-  defp within(mesh, fun) do
-    previous = Process.put(__MODULE__, mesh)
-
-    try do
-      fun.()
-    after
-      if previous, do: Process.put(__MODULE__, previous), else: Process.delete(__MODULE__)
-    end
   end
 
   # A second region, which repeats the body and differentiates it. The sidecar then replaces the
@@ -80,7 +69,9 @@ defmodule NxBridge.Region do
     end
 
     hint = %{pullback: %{of: count, params: Enum.to_list(0..(count - 1)//1)}}
-    {results, nil} = run(mesh, inputs ++ [link | seeds], backward, hint)
+
+    {results, nil} =
+      Branches.in_region(fn -> run(mesh, inputs ++ [link | seeds], backward, hint) end)
 
     Gradient.map_present(wanted, fn _ -> Enum.drop(results, length(outputs)) end)
   end

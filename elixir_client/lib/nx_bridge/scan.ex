@@ -3,24 +3,27 @@ defmodule NxBridge.Scan do
   # `NxBridge.scan/3`: checks its arguments, and settles the carry's types.
 
   alias Nx.Defn.Composite
-  alias NxBridge.Graph.Extension
+  alias NxBridge.Graph.{Body, Extension}
   alias NxBridge.Scan.Loop
+
+  @capture {"scan", "put it in the carry and return it unchanged, which costs nothing"}
 
   @type value :: Nx.Container.t() | Nx.t()
 
-  @spec run(value(), value(), (value(), value() -> {value(), value()})) :: {value(), value()}
-  def run(carry, xs, fun) do
+  @spec run(value(), value(), (value(), value() -> {value(), value()}), Body.capture()) ::
+          {value(), value()}
+  def run(carry, xs, fun, capture \\ @capture) do
     unless is_function(fun, 2) do
       raise ArgumentError,
             "scan expects a function of the carry and one row, got: #{inspect(fun)}"
     end
 
     if Extension.traced?({carry, xs}),
-      do: trace(carry, xs, fun),
-      else: Nx.Defn.jit_apply(&trace(&1, &2, fun), [carry, xs])
+      do: trace(carry, xs, fun, capture),
+      else: Nx.Defn.jit_apply(&trace(&1, &2, fun, capture), [carry, xs])
   end
 
-  defp trace(carry, xs, fun) do
+  defp trace(carry, xs, fun, capture) do
     {initial, stacks} = {Extension.leaves(carry), Extension.leaves(xs)}
     check_lengths!(stacks)
     row_axes = Enum.map(stacks, &%{&1 | names: tl(&1.names)})
@@ -36,7 +39,12 @@ defmodule NxBridge.Scan do
     end
 
     {loop, {next, y}} =
-      Loop.trace(Enum.map(initial, &Extension.flat/1), Enum.map(stacks, &steps_first/1), step)
+      Loop.trace(
+        Enum.map(initial, &Extension.flat/1),
+        Enum.map(stacks, &steps_first/1),
+        step,
+        capture
+      )
 
     if Enum.map(next, &kind/1) == Enum.map(initial, &kind/1) do
       {last, ys} = Loop.run(loop)
@@ -45,7 +53,7 @@ defmodule NxBridge.Scan do
        Extension.put_leaves(y, Enum.zip_with(ys, Extension.leaves(y), &stacked_like/2))}
     else
       # A carry that starts as 0 may become a float, or vectorized.
-      trace(Extension.put_leaves(carry, Enum.zip_with(initial, next, &widen/2)), xs, fun)
+      trace(Extension.put_leaves(carry, Enum.zip_with(initial, next, &widen/2)), xs, fun, capture)
     end
   end
 

@@ -4,7 +4,7 @@ defmodule NxBridge.Collective.Exchange do
 
   alias Nx.Tensor, as: T
   alias NxBridge.Mesh
-  alias NxBridge.Graph.{Extension, Gradient, Primitive}
+  alias NxBridge.Graph.{Branches, Extension, Gradient, Primitive}
 
   # The devices that take part. It travels with each operation because `grad` asks for transposes
   # later. `gradient?` marks those, for the checks in bridge/graph/variance.py.
@@ -95,7 +95,12 @@ defmodule NxBridge.Collective.Exchange do
 
   defp emit(op, group, attrs, inputs, templates) do
     attrs = Map.put(attrs, :axes, Enum.map(group.axes, &Mesh.wire_axis/1))
-    attrs = if group.gradient?, do: Map.put(attrs, :gradient, true), else: attrs
+
+    attrs =
+      if group.gradient?,
+        do: Map.merge(attrs, %{gradient: true, copied: Branches.copied?()}),
+        else: attrs
+
     Extension.emit(%Primitive{op: op, attrs: attrs}, inputs, templates)
   end
 

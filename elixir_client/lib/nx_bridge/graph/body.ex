@@ -5,11 +5,14 @@ defmodule NxBridge.Graph.Body do
   alias Nx.Defn.{Expr, Tree}
   alias Nx.Tensor, as: T
 
+  @typedoc "For the error about a captured tensor: who was given the body, and what to do."
+  @type capture :: {name :: String.t(), advice :: String.t()}
+
   @doc """
   Calls `fun` with a fresh parameter for each template. It returns its results, and anything else
-  that its caller wants back. `name` and `advice` word the error for a captured tensor.
+  that its caller wants back.
   """
-  @spec trace([T.t()], {String.t(), String.t()}, ([T.t()] -> {[T.t()], extra})) ::
+  @spec trace([T.t()], capture(), ([T.t()] -> {[T.t()], extra})) ::
           {[T.t()], [T.t()], extra}
         when extra: term()
   def trace(templates, {name, advice}, fun) do
@@ -48,13 +51,17 @@ defmodule NxBridge.Graph.Body do
   @doc "The ids of the parameters that `exprs` or their gradients depend on."
   @spec reads([T.t()]) :: MapSet.t()
   def reads(exprs) do
-    for {id, :parameter} <- Enum.reduce(exprs, %{}, &visit/2), into: MapSet.new(), do: id
+    for {id, %T{data: %Expr{op: :parameter}}} <- nodes(exprs), into: MapSet.new(), do: id
   end
+
+  @doc "`exprs` and all that they read in their scope, by id."
+  @spec nodes([T.t()]) :: %{term() => T.t()}
+  def nodes(exprs), do: Enum.reduce(exprs, %{}, &visit/2)
 
   defp visit(%T{data: %Expr{id: id}}, seen) when is_map_key(seen, id), do: seen
 
-  defp visit(%T{data: %Expr{id: id, op: op}} = expr, seen),
-    do: Enum.reduce(operands(expr), Map.put(seen, id, op), &visit/2)
+  defp visit(%T{data: %Expr{id: id}} = expr, seen),
+    do: Enum.reduce(operands(expr), Map.put(seen, id, expr), &visit/2)
 
   @doc "The expressions of the same scope that a node or its gradient reads."
   @spec operands(T.t()) :: [T.t()]

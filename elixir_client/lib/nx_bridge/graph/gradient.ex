@@ -5,7 +5,7 @@ defmodule NxBridge.Graph.Gradient do
 
   alias Nx.Defn.{Expr, Grad}
   alias Nx.Tensor, as: T
-  alias NxBridge.Graph.{Body, Extension}
+  alias NxBridge.Graph.{Body, Branches, Extension}
 
   @type maybe :: T.t() | nil
 
@@ -16,13 +16,22 @@ defmodule NxBridge.Graph.Gradient do
   def define(outputs, inputs, pullback) do
     outputs
     |> List.to_tuple()
-    |> Nx.Defn.Kernel.custom_grad(inputs, fn cotangents ->
+    |> Nx.Defn.Kernel.custom_grad(apart(inputs), fn cotangents ->
       cotangents = cotangents |> Tuple.to_list() |> Enum.zip_with(outputs, &cotangent/2)
-      gradients = if Enum.any?(cotangents), do: pullback.(cotangents), else: nils(inputs)
+
+      gradients =
+        if Enum.any?(cotangents),
+          do: Branches.in_pullback(hd(outputs), fn -> pullback.(cotangents) end),
+          else: nils(inputs)
+
       Enum.zip_with(gradients, inputs, &(&1 || Extension.zeros(&2, {:f, 32})))
     end)
     |> Tuple.to_list()
   end
+
+  # Nx 0.12 and 0.13 count a cotangent twice if it already waits on a value behind a `cond` when
+  # they come to that `cond`. It waits on these nodes instead, which no branch can read.
+  defp apart(tensors), do: Enum.map(tensors, &Expr.metadata(&1, %{}))
 
   defp nils(list), do: Enum.map(list, fn _ -> nil end)
 
@@ -66,11 +75,12 @@ defmodule NxBridge.Graph.Gradient do
       {seeded, seeds} =
         results |> Enum.zip(cotangents) |> Enum.filter(&elem(&1, 1)) |> Enum.unzip()
 
-      Nx.Defn.Kernel.custom_grad(Expr.tensor(0.0), seeded, fn _one -> seeds end)
+      Branches.learn(results)
+      Nx.Defn.Kernel.custom_grad(Expr.tensor(0.0), apart(seeded), fn _one -> seeds end)
     end
 
-    {results, gradients} =
-      chosen |> Enum.filter(& &1) |> List.to_tuple() |> Grad.transform(forward, seed)
+    variables = chosen |> Enum.filter(& &1) |> List.to_tuple()
+    {results, gradients} = Branches.in_grad(fn -> Grad.transform(variables, forward, seed) end)
 
     {results,
      map_present(chosen, fn _ -> Enum.map(Tuple.to_list(gradients), &Extension.flat/1) end)}

@@ -11,9 +11,7 @@ defmodule NxBridge.Scan.Loop do
   alias NxBridge.Scan.Portable
   alias NxBridge.Tracing
 
-  @capture {"scan", "put it in the carry and return it unchanged, which costs nothing"}
-
-  @enforce_keys [:carry, :xs, :step, :params, :results, :moving]
+  @enforce_keys [:carry, :xs, :step, :capture, :params, :results, :moving]
   defstruct @enforce_keys
 
   @typedoc "Takes the carry and a row, and gives the next carry, the ys and anything else."
@@ -23,17 +21,18 @@ defmodule NxBridge.Scan.Loop do
             carry: [T.t()],
             xs: [T.t()],
             step: step(term()),
+            capture: Body.capture(),
             params: [T.t()],
             results: [T.t()],
             moving: [boolean()]
           }
 
-  @spec trace([T.t()], [T.t()], step(extra)) :: {t(), extra} when extra: term()
-  def trace(carry, xs, step) do
+  @spec trace([T.t()], [T.t()], step(extra), Body.capture()) :: {t(), extra} when extra: term()
+  def trace(carry, xs, step, capture) do
     rows = Enum.map(xs, &Extension.with_shape(&1, Tuple.delete_at(&1.shape, 0)))
 
     {params, results, {moving, extra}} =
-      Body.trace(carry ++ rows, @capture, fn params ->
+      Body.trace(carry ++ rows, capture, fn params ->
         {given, rows} = Enum.split(params, length(carry))
         {next, ys, extra} = step.(given, rows)
         moving = Enum.zip_with(given, next, &(Body.id(&1) != Body.id(&2)))
@@ -44,6 +43,7 @@ defmodule NxBridge.Scan.Loop do
       carry: carry,
       xs: xs,
       step: step,
+      capture: capture,
       params: params,
       results: results,
       moving: moving
@@ -56,15 +56,18 @@ defmodule NxBridge.Scan.Loop do
 
   @doc "The last carry, and the stacked ys."
   @spec run(t(), map()) :: {[T.t()], [T.t()]}
-  def run(%__MODULE__{carry: carry, xs: xs, moving: moving} = loop, attrs \\ %{}) do
-    outputs = emit(loop, attrs)
-
+  def run(%__MODULE__{carry: carry, moving: moving} = loop, attrs \\ %{}) do
     {ys, _history, last} =
-      outputs
-      |> Gradient.define(carry ++ xs, &pullback(loop, attrs[:reverse], outputs, &1))
-      |> parts(loop)
+      loop |> emit(attrs) |> with_gradient(loop, attrs[:reverse]) |> parts(loop)
 
     {moving |> place(last) |> Enum.zip_with(carry, &(&1 || &2)), ys}
+  end
+
+  # The backward pass reads the history, so a second derivative comes back through it.
+  defp with_gradient(outputs, loop, reverse?) do
+    Gradient.define(outputs, loop.carry ++ loop.xs, fn cotangents ->
+      pullback(loop, reverse?, with_gradient(outputs, loop, reverse?), cotangents)
+    end)
   end
 
   defp emit(%{carry: carry, xs: [first | _] = xs, moving: moving} = loop, attrs) do
@@ -141,7 +144,7 @@ defmodule NxBridge.Scan.Loop do
     {in_carry, in_rows} = Enum.split(positions, length(back_carry))
     hint = %{of: 0, params: elem(unpack(loop, in_carry, in_rows), 0)}
 
-    {backward, nil} = trace(back_carry, back_xs, step)
+    {backward, nil} = trace(back_carry, back_xs, step, loop.capture)
     {last, ys} = run(backward, %{reverse: !reverse?, pullback: hint})
 
     place(wanted_carry, Enum.drop(last, 1 + length(fixed))) ++
