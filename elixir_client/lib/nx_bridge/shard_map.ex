@@ -108,7 +108,7 @@ defmodule NxBridge.ShardMap do
 
   defp tag(value, specs, what) do
     cond do
-      is_nil(Nx.Container.impl_for(value)) or is_list(value) or is_atom(value) ->
+      not (is_map(value) or is_tuple(value) or is_number(value)) ->
         raise ArgumentError,
               "expected #{what} of shard_map to be a tensor or a container, got: #{inspect(value)}"
 
