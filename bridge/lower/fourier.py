@@ -28,5 +28,5 @@ def _transform(context: Context, node: Node, x: Array) -> Array:
     last = tuple(range(x.ndim - len(axes), x.ndim))
     x = move_axes(pad(x, scalar(0, x), padding), axes, last)
     # The partitioner's own transform of a sharded axis fails on the CPU (JAX 0.10.2 and 0.12.1).
-    x = keep_whole(context, x, last)
-    return move_axes(lax.fft(x, _KINDS[node.op], lengths), last, axes)
+    x = lax.fft(keep_whole(context, x, last), _KINDS[node.op], lengths)
+    return move_axes(keep_whole(context, x, last), last, axes)

@@ -36,7 +36,15 @@ def _put_slice(context: Context, node: Node, x: Array, update: Array, *dynamic: 
         )
     starts = _starts(node, _static_starts(node, x.shape, update.shape), dynamic)
     x, update = cast(x, node.type.dtype), cast(update, node.type.dtype)
-    return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
+
+    def put(whole: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
+
+    if node.attrs.get("overlap", bool, False) and context.target.platform == "cpu":
+        # The update reads `x`, so it must not be written in place: see `NxBridge.Graph.Overlap`.
+        inside = put(lax.full(x.shape, False), lax.full(update.shape, True))
+        return lax.select(inside, put(lax.full(x.shape, 0, x.dtype), update), x)
+    return put(x, update)
 
 
 def _static_starts(node: Node, shape: tuple[int, ...], lengths: tuple[int, ...]) -> list[int]:
