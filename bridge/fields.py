@@ -21,7 +21,10 @@ def expect_list(
 ) -> tuple[T, ...]:
     """Return `value` as a tuple if it is a list of `kind`."""
     items = expect(value, list, what, reason)
-    return tuple(expect(item, kind, f"each of {what}", reason) for item in items)
+    for item in items:
+        if type(item) is not kind:
+            expect(item, kind, f"each of {what}", reason)
+    return tuple(items)
 
 
 def expect_row(value: object, size: int, what: str) -> list[Any]:
@@ -50,9 +53,14 @@ class Fields:
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """One value. Without a default, the field is required."""
-        if default is not None and key not in self:
-            return default
-        return expect(self._values.get(key), kind, self._name(key), self._reason)
+        value = self._values.get(key)
+        if type(value) is kind:
+            return value
+        return expect(default if value is None else value, kind, self._name(key), self._reason)
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        """One value, or None if it is absent."""
+        return self.get(key, kind) if key in self else None
 
     def each(self, key: str, kind: type[T]) -> tuple[T, ...]:
         """A list of values."""

@@ -1,0 +1,69 @@
+"""From a program to a jitted function with its shardings, ready to lower."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from bridge.graph import effects
+from bridge.graph.program import Program
+from bridge.graph.sharding import Spec
+from bridge.lower.loop import as_function
+from bridge.lower.table import Array, Target
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """`function` takes arguments like `arguments`: the program's, then a token if it has hooks."""
+
+    function: jax.stages.Wrapped
+    arguments: tuple[jax.ShapeDtypeStruct, ...]
+    has_hooks: bool
+
+    def trace(self) -> jax.stages.Traced:
+        return self.function.trace(*self.arguments)
+
+
+def prepare(
+    program: Program,
+    target: Target,
+    device: jax.sharding.Sharding | None = None,
+    witness: bool = False,
+) -> Prepared:
+    """`device` places a program without a mesh. `witness` adds a last, scalar result."""
+    has_hooks = any(effects.callbacks(program.body))
+    if has_hooks:
+        program = effects.thread_token(program)
+    mesh = target.mesh(program.mesh) if program.mesh else None
+
+    def sharding(spec: Spec | None) -> jax.sharding.Sharding | None:
+        if mesh is None:
+            return device
+        if spec is None:
+            return None
+        return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
+
+    function, output_specs = as_function(program, target), program.output_specs
+    if witness:
+        function, output_specs = _with_witness(function), (*output_specs, ())
+    arguments = tuple(
+        jax.ShapeDtypeStruct(value.type.shape, value.type.dtype.storage, sharding=sharding(spec))
+        for value, spec in zip(program.body.params, program.input_specs, strict=True)
+    )
+    jitted = jax.jit(
+        function,
+        out_shardings=[sharding(spec) for spec in output_specs],
+        donate_argnums=program.donate,
+        keep_unused=True,
+    )
+    return Prepared(jitted, arguments, has_hooks)
+
+
+def _with_witness(function: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
+    def witnessed(*args: Array) -> list[Array]:
+        return [*function(*args), jax.lax.full((), 0, np.uint8)]
+
+    witnessed.__name__ = witnessed.__qualname__ = function.__name__
+    return witnessed

@@ -1,0 +1,133 @@
+"""Requests that make, move, read and free tensors."""
+
+import math
+import os
+
+import jax
+import numpy as np
+
+from bridge.errors import BridgeError, Reason
+from bridge.graph.sharding import Sharding, decode_layout
+from bridge.graph.types import TensorType
+from bridge.requests.table import Later, Reply, Request, handles
+from bridge.runtime import transfer
+from bridge.wire import Channel
+
+
+def receive(channel: Channel, type_: TensorType) -> transfer.Host:
+    """Read one tensor of the payload into fresh memory."""
+    channel.require(type_.nbytes)
+    array = transfer.allocate(type_.shape, type_.dtype.storage)
+    channel.read_into(transfer.as_bytes(array))
+    return array
+
+
+def _sharding(request: Request, shape: tuple[int, ...]) -> jax.sharding.Sharding:
+    layout = request.fields.decode("layout", decode_layout)
+    if isinstance(layout, Sharding):
+        layout.mesh.local_shape(shape, layout.spec, "the tensor")
+    return request.client.platform.sharding(layout)
+
+
+def _source(request: Request) -> jax.Array:
+    return request.client.buffers.array(request.fields.get("id", int))
+
+
+def _store(request: Request, *arrays: jax.Array) -> None:
+    request.client.buffers.store(request.fields.get("out", int), arrays)
+
+
+@handles("put")
+def _put(request: Request) -> None:
+    type_ = request.fields.decode("type", TensorType.decode)
+    sharding = _sharding(request, type_.shape)
+    _store(request, transfer.put(receive(request.channel, type_), sharding))
+
+
+@handles("create")
+def _create(request: Request) -> None:
+    """Fill a tensor on the host, which is far cheaper than compiling a program to do it."""
+    type_ = request.fields.decode("type", TensorType.decode)
+    sharding, shape = _sharding(request, type_.shape), type_.shape
+    array = transfer.allocate(shape, type_.dtype.storage)
+    match request.fields.get("kind", str):
+        case "constant":
+            array[...] = receive(request.channel, TensorType(type_.dtype, ()))
+        case "eye":
+            array[...] = np.eye(*shape[-2:], dtype=np.uint8)
+        case "iota" if "axis" in request.fields:
+            axis = request.fields.get("axis", int)
+            array[...] = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
+        case "iota":
+            array[...] = np.arange(type_.size).reshape(shape)
+        case kind:
+            raise BridgeError(Reason.BAD_REQUEST, f"cannot create a tensor of kind {kind!r}")
+    _store(request, transfer.put(array, sharding))
+
+
+@handles("reshape")
+def _reshape(request: Request) -> None:
+    array, shape = _source(request), request.fields.each("shape", int)
+    if math.prod(shape) != array.size or len(array.sharding.device_set) > 1:
+        raise BridgeError(Reason.BAD_REQUEST, f"cannot reshape this {array.shape} to {shape}")
+    _store(request, transfer.reshape(request.client.platform, array, shape))
+
+
+@handles("move")
+def _move(request: Request) -> None:
+    array = _source(request)
+    _store(request, transfer.move(request.client.platform, array, _sharding(request, array.shape)))
+
+
+@handles("split")
+def _split(request: Request) -> None:
+    _store(request, *transfer.split(_source(request)))
+
+
+@handles("assemble")
+def _assemble(request: Request) -> None:
+    pieces = [request.client.buffers.array(id_) for id_ in request.fields.each("ids", int)]
+    shape = request.fields.each("shape", int)
+    _store(request, transfer.assemble(pieces, shape, _sharding(request, shape)))
+
+
+@handles("read")
+def _read(request: Request) -> Reply | Later:
+    array, limit = _source(request), request.fields.optional("limit", int)
+
+    def reply() -> Reply:
+        return Reply(payload=[transfer.as_bytes(transfer.read(array, limit))])
+
+    return reply() if transfer.is_ready(array) else reply
+
+
+@handles("await")
+def _await(request: Request) -> Reply | Later:
+    """Also a barrier: its reply shows that every earlier request has been taken up."""
+    arrays = [request.client.buffers.array(id_) for id_ in request.fields.each("ids", int)]
+
+    def reply() -> Reply:
+        for array in arrays:
+            array.block_until_ready()
+        return Reply()
+
+    return reply() if all(map(transfer.is_ready, arrays)) else reply
+
+
+@handles("free")
+def _free(request: Request) -> None:
+    request.client.buffers.free(request.fields.each("ids", int))
+
+
+@handles("stats")
+def _stats(request: Request) -> Reply:
+    buffers = request.client.buffers
+    return Reply(
+        {
+            "os_pid": os.getpid(),
+            "buffers": len(buffers.arrays),
+            "bytes": buffers.device_bytes(),
+            "executables": len(buffers.executables),
+            "compiles": request.client.compiles,
+        }
+    )

@@ -1,0 +1,1 @@
+"""Devices, and the tensors and executables on them."""

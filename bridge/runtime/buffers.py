@@ -1,0 +1,67 @@
+"""What one client holds, by the ids that it picked."""
+
+import math
+from collections.abc import Iterable
+
+import jax
+
+from bridge.errors import BridgeError, Reason
+from bridge.runtime.executable import Executable
+
+
+class Buffers:
+    """An id names a tensor, an executable, or the failure of the request that was to make one."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[int, jax.Array] = {}
+        self.executables: dict[int, Executable] = {}
+        self.failures: dict[int, BridgeError] = {}
+        self.moved: dict[int, jax.Array] = {}
+        """A tensor's copy in the layout that a call last needed, so it is moved only once."""
+        self.wanted: set[int] = set()
+        """Ids that a side channel is making. A free takes its id out, even before it exists."""
+
+    def array(self, id_: int) -> jax.Array:
+        try:
+            return self.arrays[id_]
+        except KeyError:
+            raise self._missing(id_, "tensor") from None
+
+    def executable(self, id_: int) -> Executable:
+        try:
+            return self.executables[id_]
+        except KeyError:
+            raise self._missing(id_, "executable") from None
+
+    def store(self, first: int, arrays: Iterable[jax.Array]) -> None:
+        self.arrays.update(enumerate(arrays, first))
+
+    def free(self, ids: Iterable[int]) -> None:
+        """Ids that name nothing are ignored."""
+        for id_ in ids:
+            self.wanted.discard(id_)
+            self.moved.pop(id_, None)
+            if self.arrays.pop(id_, None) is None:
+                self.executables.pop(id_, None)
+                self.failures.pop(id_, None)
+
+    def clear(self) -> None:
+        for table in (self.arrays, self.executables, self.failures, self.moved, self.wanted):
+            table.clear()
+
+    def device_bytes(self) -> int:
+        """The memory that the tensors take, over all devices."""
+        return sum(
+            math.prod(array.sharding.shard_shape(array.shape))
+            * array.dtype.itemsize
+            * len(array.sharding.device_set)
+            for array in [*self.arrays.values(), *self.moved.values()]
+        )
+
+    def _missing(self, id_: int, what: str) -> BridgeError:
+        if failure := self.failures.get(id_):
+            return BridgeError.of(failure)
+        return BridgeError(
+            Reason.UNKNOWN_HANDLE,
+            f"{what} {id_} does not exist: it was deallocated, donated or garbage collected",
+        )

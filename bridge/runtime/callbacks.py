@@ -1,0 +1,66 @@
+"""Routes a running program's callbacks to the call that launched it."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.graph.program import Node
+
+Handler = Callable[[Node, Sequence[NDArray[Any]]], Sequence[NDArray[Any]]]
+
+
+@dataclass(slots=True)
+class _Call:
+    handler: Handler
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    failure: BaseException | None = None
+
+
+_calls: dict[int, _Call] = {}
+_tokens = itertools.count(1)
+_answering: set[int] = set()
+
+
+def in_hook() -> bool:
+    """Whether a program waits for this thread, so that launching on its mesh would deadlock."""
+    return threading.get_ident() in _answering
+
+
+@contextlib.contextmanager
+def routed_to(handler: Handler) -> Iterator[int]:
+    """Yield the token for one call. On leaving, raise what the handler raised, if anything."""
+    token = next(_tokens) % 2**32
+    call = _calls[token] = _Call(handler)
+    try:
+        yield token
+    finally:
+        del _calls[token]
+        if call.failure:
+            raise call.failure
+
+
+def answer(token: int, node: Node, inputs: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+    """Run the handler, for one device at a time.
+
+    Raising here aborts the process if the program is sharded (JAX 0.10.2 and 0.12.1). So after
+    a failure the program runs to its end on zeros, and its results are thrown away.
+    """
+    call = _calls[token]
+    with call.lock:
+        if call.failure is None:
+            nested = in_hook()
+            _answering.add(threading.get_ident())
+            try:
+                return call.handler(node, inputs)
+            except BaseException as error:
+                call.failure = error
+            finally:
+                if not nested:
+                    _answering.discard(threading.get_ident())
+    return [np.zeros(value.type.shape, value.type.dtype.storage) for value in node.outputs[:-1]]

@@ -1,0 +1,99 @@
+"""Compiles programs, and runs them."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from bridge.errors import BridgeError, Reason
+from bridge.graph.program import Program
+from bridge.graph.sharding import Spec
+from bridge.graph.types import TensorType
+from bridge.lower.prepare import prepare
+from bridge.runtime import callbacks
+from bridge.runtime.launcher import Launcher
+from bridge.runtime.platform import Platform
+
+# A donated argument that fits no result is still freed, so there is nothing to act on.
+warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+
+
+@dataclass(frozen=True, slots=True)
+class Executable:
+    """A compiled program. `call` may return more arrays than the program has results."""
+
+    call: Callable[..., list[jax.Array]]
+    input_types: tuple[TensorType, ...]
+    input_shardings: tuple[jax.sharding.Sharding, ...]
+    output_specs: tuple[Spec | None, ...]
+    donate: tuple[int, ...] = ()
+    has_hooks: bool = False
+    launcher: Launcher | None = None
+    """Set for a program on several devices."""
+
+    def run(self, args: Sequence[object]) -> list[jax.Array]:
+        """Start the program, and return its results without waiting for them."""
+        if self.launcher is None:
+            return self.call(*args)
+        return self.launcher.launch(self.call, args)[:-1]
+
+    def run_to_end(self, args: Sequence[object], handler: callbacks.Handler) -> list[jax.Array]:
+        """Run the program and wait for it, while `handler` answers its callbacks."""
+        with callbacks.routed_to(handler) as token:
+            results = self.run([*args, np.uint32(token)] if self.has_hooks else args)
+            for result in results:
+                result.block_until_ready()
+        return results[: len(self.output_specs)]
+
+
+def compile_program(platform: Platform, program: Program, device: int = 0) -> Executable:
+    """Compile for the program's mesh, or for `device` if it has none."""
+    several = program.mesh is not None and len(program.mesh.devices) > 1
+    placement = None if program.mesh else platform.sharding(device)
+    try:
+        prepared = prepare(program, platform.target, placement, witness=several)
+        compiled = prepared.trace().lower().compile()
+    except Exception as error:
+        raise BridgeError.of(error, Reason.COMPILE) from error
+    specs = _output_specs(program, compiled)
+    if program.mesh and None in specs:
+        # The partitioner chose a layout that no spec can say, so replicate those results.
+        whole = [((),) * len(value.type.shape) for value in program.body.results]
+        specs = tuple(w if spec is None else spec for spec, w in zip(specs, whole, strict=True))
+        return compile_program(platform, replace(program, output_specs=specs))
+    return Executable(
+        call=compiled,
+        input_types=tuple(value.type for value in program.body.params),
+        input_shardings=tuple(argument.sharding for argument in prepared.arguments),
+        output_specs=specs,
+        donate=program.donate,
+        has_hooks=prepared.has_hooks,
+        launcher=platform.launcher if several else None,
+    )
+
+
+def _output_specs(program: Program, compiled: jax.stages.Compiled) -> tuple[Spec | None, ...]:
+    if program.mesh is None or None not in program.output_specs:
+        return program.output_specs
+    mesh = program.mesh
+
+    def chosen(sharding: jax.sharding.Sharding, rank: int) -> Spec | None:
+        if sharding.is_fully_replicated:
+            return ((),) * rank if len(sharding.device_set) == len(mesh.devices) else None
+        if not isinstance(sharding, NamedSharding) or sharding.mesh.shape_tuple != tuple(
+            zip(mesh.names, mesh.sizes, strict=True)
+        ):
+            return None
+        axes = [(axis,) if isinstance(axis, str) else tuple(axis or ()) for axis in sharding.spec]
+        return (*axes, *[()] * (rank - len(axes)))
+
+    results = zip(
+        program.body.results, program.output_specs, compiled.output_shardings, strict=False
+    )
+    return tuple(
+        chosen(sharding, len(value.type.shape)) if spec is None else spec
+        for value, spec, sharding in results
+    )

@@ -1,0 +1,150 @@
+"""One client's requests, on any transport.
+
+Requests on the main channel are taken up in order, and most get no reply: a failure poisons the
+handles that the request was to make. What would hold that channel up (large transfers, compiles,
+calls with hooks) comes on side channels, each with a thread of its own and one request at a time.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+
+import bridge
+from bridge import limits, wire
+from bridge.errors import BridgeError, Reason
+from bridge.fields import Fields
+from bridge.requests import HANDLERS, Client, Later, Reply, Request
+from bridge.wire import Bytes, Channel, Closed
+
+log = logging.getLogger(__name__)
+
+_WAITING_THREADS = 64
+
+
+def receive_request(channel: Channel, limit: int = limits.HEAD_BYTES) -> tuple[str, int, Fields]:
+    """Read a head, `[op, request id, fields]`. Id 0 asks for no reply."""
+    match channel.receive(limit):
+        case [str(op), int(id_), dict(fields)]:
+            return op, id_, Fields(fields, op, Reason.BAD_REQUEST)
+    raise Closed("a request is not [op, id, fields]")
+
+
+def send_error(channel: Channel, id_: int, error: BridgeError) -> None:
+    channel.send([id_, "error", {"reason": error.reason.value, "message": error.message}])
+
+
+class Session:
+    """`key` admits side channels to it."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.key = secrets.token_hex(16)
+        self._waiters = ThreadPoolExecutor(_WAITING_THREADS, "waiter")
+
+    def welcome(self) -> dict[str, object]:
+        """The answer to the hello."""
+        return {
+            "protocol": wire.VERSION,
+            "version": bridge.__version__,
+            "jax": jax.__version__,
+            "os_pid": os.getpid(),
+            "key": self.key,
+            "platform": self.client.platform.name,
+            "devices": self.client.platform.describe(),
+        }
+
+    def serve_main(self, channel: Channel) -> None:
+        """Serve until the channel closes, then free all that the client held."""
+        try:
+            with contextlib.suppress(Closed):
+                while True:
+                    self._serve_in_order(channel, *receive_request(channel))
+        finally:
+            self._waiters.shutdown(wait=False, cancel_futures=True)
+            self.client.buffers.clear()
+
+    def serve_side(self, channel: Channel) -> None:
+        with contextlib.suppress(Closed):
+            while True:
+                self._serve_aside(channel, *receive_request(channel))
+
+    def _serve_in_order(self, channel: Channel, op: str, id_: int, fields: Fields) -> None:
+        try:
+            reply = _dispatch(op, Request(self.client, fields, channel, _cannot_ask))
+        except Exception as error:
+            self._fail(channel, id_, fields, error)
+            return
+        if id_ and callable(reply):
+            self._waiters.submit(self._finish, channel, id_, fields, reply)
+        elif id_ and not callable(reply):
+            _send_reply(channel, id_, reply)
+
+    def _finish(self, channel: Channel, id_: int, fields: Fields, later: Later) -> None:
+        with contextlib.suppress(Closed):
+            try:
+                _send_reply(channel, id_, later())
+            except Exception as error:
+                self._fail(channel, id_, fields, error)
+
+    def _serve_aside(self, channel: Channel, op: str, id_: int, fields: Fields) -> None:
+        def ask(value: object, payload: Sequence[Bytes]) -> Fields:
+            # A hook's own Nx calls arrive here, so they overtake the main channel.
+            channel.send([id_, "callback", value], payload)
+            while (request := receive_request(channel))[0] != "resume":
+                self._serve_aside(channel, *request)
+            return request[2]
+
+        buffers, outputs = self.client.buffers, _outputs(fields)
+        buffers.wanted.update(outputs)
+        try:
+            reply = _dispatch(op, Request(self.client, fields, channel, ask))
+            reply = reply() if callable(reply) else reply
+        except Exception as error:
+            # The client reads only once it has written the whole frame.
+            channel.skip()
+            self._fail(channel, id_, fields, error)
+            return
+        finally:
+            # If the caller died meanwhile, its frees have come and gone on the main channel.
+            buffers.free([output for output in outputs if output not in buffers.wanted])
+            buffers.wanted.difference_update(outputs)
+        _send_reply(channel, id_, reply)
+
+    def _fail(self, channel: Channel, id_: int, fields: Fields, cause: Exception) -> None:
+        ran = isinstance(cause, jax.errors.JaxRuntimeError)
+        error = BridgeError.of(cause, Reason.EXECUTION if ran else Reason.INTERNAL)
+        if error.reason is Reason.INTERNAL:
+            log.error("a request failed", exc_info=cause)
+        if id_:
+            send_error(channel, id_, error)
+        else:
+            self.client.buffers.failures.update(dict.fromkeys(_outputs(fields), error))
+
+
+def _dispatch(op: str, request: Request) -> Reply | Later | None:
+    handler = HANDLERS.get(op)
+    if handler is None:
+        raise BridgeError(Reason.BAD_REQUEST, f"unknown request {op!r}: upgrade the sidecar")
+    return handler(request)
+
+
+def _send_reply(channel: Channel, id_: int, reply: Reply | None) -> None:
+    reply = reply or Reply()
+    channel.send([id_, "ok", reply.value], reply.payload)
+
+
+def _outputs(fields: Fields) -> range:
+    try:
+        first, count = fields.get("out", int), fields.get("count", int, 1)
+    except BridgeError:
+        return range(0)
+    return range(first, first + min(count, limits.NODES))
+
+
+def _cannot_ask(value: object, payload: Sequence[Bytes]) -> Fields:
+    raise BridgeError(Reason.BAD_REQUEST, "a program with hooks must be run on a side channel")

@@ -1,0 +1,71 @@
+"""The sidecar as an Erlang port: frames in on descriptor 3, and out on 4."""
+
+import contextlib
+import ctypes
+import io
+import logging
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from bridge.errors import BridgeError, Reason
+from bridge.requests import Client
+from bridge.runtime import platform
+from bridge.runtime.settings import Settings
+from bridge.session import Session, receive_request, send_error
+from bridge.transport.side import SideListener
+from bridge.wire import Bytes, Channel, Closed
+
+_IN, _OUT = 3, 4
+_PR_SET_PDEATHSIG = 1
+_STACK_BYTES = 64 << 20
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    if sys.platform == "linux":
+        # Ends the sidecar with the VM even while native code holds the interpreter.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Graphs nest, and JAX takes many frames for each level.
+    sys.setrecursionlimit(20_000)
+    threading.stack_size(_STACK_BYTES)
+    for descriptor in (_IN, _OUT):
+        os.set_inheritable(descriptor, False)
+    with io.BufferedReader(io.FileIO(_IN), 1 << 16) as reader, contextlib.suppress(Closed):
+        _serve(Channel(reader, _write))
+    # A normal exit would wait for whatever the devices are still computing.
+    os._exit(0)
+
+
+def _serve(channel: Channel) -> None:
+    _, id_, hello = receive_request(channel)
+    try:
+        session = Session(Client(platform.start(Settings.decode(hello))))
+    except Exception as error:
+        send_error(channel, id_, BridgeError.of(error, Reason.PLATFORM))
+        return
+    listener = SideListener(session)
+    threading.Thread(target=_exit_on_hang_up, args=[listener.remove], daemon=True).start()
+    channel.send([id_, "ok", {**session.welcome(), "side": listener.address}])
+    session.serve_main(channel)
+    listener.remove()
+
+
+def _write(data: Bytes) -> None:
+    while data:
+        data = data[os.write(_OUT, data) :]
+
+
+def _exit_on_hang_up(clean_up: Callable[[], None]) -> None:
+    poller = select.poll()
+    poller.register(_IN, select.POLLHUP)
+    poller.poll()
+    clean_up()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Frames on a byte stream.
+
+A frame is a 32-bit head length, a 64-bit payload length (both big-endian), a msgpack head and raw
+payload bytes. Tensor data is never inside msgpack, and is read straight into its final buffer.
+"""
+
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import msgpack
+
+from bridge import limits
+from bridge.errors import BridgeError, Reason
+
+VERSION = 1
+"""The protocol version, which both sides state in the hello."""
+
+PREFIX = struct.Struct(">IQ")
+_CHUNK = 1 << 20
+
+Bytes = bytes | memoryview
+
+
+class Closed(BaseException):
+    """The stream ended or lost its framing. No handler can recover, so it isn't an `Exception`."""
+
+
+class Reader(Protocol):
+    """A buffered stream, whose reads come up short only at its end."""
+
+    def read(self, size: int, /) -> bytes: ...
+
+    def readinto(self, buffer: memoryview, /) -> int: ...
+
+
+class Channel:
+    """One thread receives; any thread may send."""
+
+    def __init__(self, reader: Reader, write: Callable[[Bytes], object]) -> None:
+        self._reader = reader
+        self._write = write
+        self._lock = threading.Lock()
+        self.unread = 0
+        """How much of the current frame's payload is left."""
+
+    def receive(self, limit: int = limits.HEAD_BYTES) -> Any:
+        """The next frame's head. What was left of the last payload is skipped."""
+        if self.unread:
+            self.skip()
+        size, self.unread = PREFIX.unpack(self._exactly(PREFIX.size))
+        if size > limit:
+            raise Closed(f"a frame's head has {size} bytes, over the limit of {limit}")
+        try:
+            return msgpack.unpackb(self._exactly(size))
+        except (ValueError, TypeError) as error:
+            raise Closed(f"a frame's head is not msgpack: {error}") from None
+
+    def read(self, size: int) -> bytes:
+        """The next bytes of the payload."""
+        self.require(size)
+        self.unread -= size
+        return self._exactly(size)
+
+    def read_into(self, buffer: memoryview) -> None:
+        """Fill a buffer with the next bytes of the payload."""
+        self.require(len(buffer))
+        self.unread -= len(buffer)
+        try:
+            if self._reader.readinto(buffer) != len(buffer):
+                raise Closed("the stream ended inside a frame")
+        except OSError as error:
+            raise Closed(str(error)) from None
+
+    def skip(self) -> None:
+        """Discard the rest of the payload."""
+        while self.unread:
+            self.read(min(self.unread, _CHUNK))
+
+    def require(self, size: int) -> None:
+        """Check that the payload holds `size` more bytes, before they are allocated."""
+        if size > self.unread:
+            raise BridgeError(
+                Reason.BAD_REQUEST, f"expected {size} more bytes of payload, got {self.unread}"
+            )
+
+    def send(self, head: object, payload: Sequence[Bytes] = ()) -> None:
+        packed = msgpack.packb(head)
+        size = sum(map(len, payload))
+        parts = [PREFIX.pack(len(packed), size), packed, *payload]
+        with self._lock:
+            try:
+                for part in [b"".join(parts)] if size < _CHUNK else parts:
+                    self._write(part)
+            except (OSError, ValueError) as error:
+                raise Closed(str(error)) from None
+
+    def _exactly(self, size: int) -> bytes:
+        try:
+            data = self._reader.read(size)
+        except OSError as error:
+            raise Closed(str(error)) from None
+        if len(data) != size:
+            raise Closed("the stream ended")
+        return data

@@ -1,0 +1,327 @@
+defmodule NxBridge do
+  @moduledoc """
+  An `Nx.Defn` compiler that runs on many devices, through a Python sidecar and PJRT.
+
+      config :nx,
+        default_backend: NxBridge.Backend,
+        default_defn_options: [compiler: NxBridge]
+
+  The sidecar starts on first use. Give a function whole tensors and a mesh, and each device gets
+  its piece:
+
+      iex> mesh = NxBridge.mesh(data: 2, model: 2)
+      iex> x = NxBridge.shard(Nx.iota({4, 2}), mesh, %{0 => [:data]})
+      iex> y = NxBridge.jit(&Nx.multiply(&1, 2)).(x)
+      iex> {NxBridge.sharding(y).spec, Nx.to_list(y)}
+      {%{0 => [:data]}, [[0, 2], [4, 6], [8, 10], [12, 14]]}
+
+  `NxBridge.Sharding` describes specs, and `jit/2` the compiler's options.
+
+  ## Clients
+
+  A client is one sidecar and its devices. `:default`, `:host`, `:cuda`, `:rocm` and `:tpu` need no
+  configuration.
+
+      config :nx_bridge, clients: [default: [platform: :cpu, devices: 8]]
+
+    * `:platform` - `:cpu` (or `:host`), `:cuda`, `:rocm` or `:tpu`. By default, the best that works
+    * `:devices` - how many devices the CPU is shown as. `NX_BRIDGE_DEVICES` sets it for the default
+      client
+    * `:default_device_id` - where tensors go unless told otherwise, 0 by default
+    * `:preallocate`, `:memory_fraction` - whether a GPU's memory is claimed at the start, and how much
+
+  Other settings of `:nx_bridge`: `:default_client`; `:add_backend_on_inspect` (`true`); and
+  `:cache_size` (1024), how many traces, call plans and executables are kept.
+
+  ## Telemetry
+
+    * `[:nx_bridge, :compilation]` measures `:eval_time`, `:compile_time` and `:total_time` in
+      microseconds. Its metadata has the function as `:key`, and `:client`
+    * `[:nx_bridge, :transfer]` measures `:bytes`, and `:duration` in native units. Its metadata has
+      `:direction` (`:upload` or `:download`) and `:client`
+  """
+
+  @behaviour Nx.Defn.Compiler
+
+  alias Nx.Defn.Composite
+  alias NxBridge.{Compiler, Executable, Layout, Link, Mesh, Options, Paths, Placement, Program}
+  alias NxBridge.{Resident, Rules, ShardJit, Sharding, Spmd}
+  alias NxBridge.Link.{Collector, Config, Handle}
+
+  ## Compiling
+
+  @doc """
+  Wraps a function so that it is compiled on its first call, and for each new kind of arguments.
+
+      iex> add = NxBridge.jit(&Nx.add/2, mesh: NxBridge.mesh(data: 2), input_shardings: [%{0 => :data}, %{}])
+      iex> Nx.to_list(add.(Nx.tensor([1, 2]), 10))
+      [11, 12]
+
+  A call runs on `:mesh`, or else on the mesh of its sharded arguments, of `use_spmd/2`, or of its
+  regions; failing those, on one device. Arguments that live elsewhere are moved.
+
+  ## Options
+
+    * `:mesh` - see `mesh/2`
+    * `:input_shardings` - a spec or `nil` for each tensor or container argument. One spec covers a
+      whole container; a tuple or map of specs gives its parts their own
+    * `:output_shardings` - the same for the result. Where there is none, the partitioner chooses
+    * `:rules` - `[{regex, spec}]` for arguments and results that have no spec; see `shard/3`
+    * `:donate` - arguments whose memory the results may take over, by position (from 0) or by path
+      regex. They cannot be used afterwards
+    * `:timeout` - milliseconds that execution may take. The call then waits for its result. Past it,
+      a sidecar that the client owns is restarted
+    * `:client`, `:device_id` - where to run
+    * `:precision` - of `dot` and `conv` on accelerators: `:default`, `:high` or `:highest`
+    * `:hooks` - functions for named hooks. Hooks run in order, in the calling process. The call
+      returns once they have run, and re-raises their error. Their own Nx calls run on one device
+    * `:cache` - `false` traces and compiles on every call
+    * `:debug` - logs how long each stage takes
+    * `:lazy_transfers` - accepted as in EXLA. Arguments are uploaded before the call either way
+  """
+  @spec jit(function(), keyword()) :: function()
+  def jit(fun, opts \\ []), do: Nx.Defn.jit(fun, ours(opts))
+
+  @doc """
+  Calls a function as `jit/2` would.
+
+      iex> NxBridge.jit_apply(&Nx.sum/1, [Nx.tensor([1, 2, 3])]) |> Nx.to_number()
+      6
+  """
+  @spec jit_apply(function(), list(), keyword()) :: Nx.Container.t()
+  def jit_apply(fun, args, opts \\ []), do: Nx.Defn.jit_apply(fun, args, ours(opts))
+
+  @doc """
+  Compiles a function now, for arguments like `args`, with the options of `jit/2`.
+
+  Templates have no layout, so it compiles for what the options say, and again if it is called with
+  arguments that are sharded otherwise.
+
+      iex> sum = NxBridge.compile(&Nx.sum/1, [Nx.template({3}, :s32)])
+      iex> Nx.to_number(sum.(Nx.tensor([1, 2, 3])))
+      6
+  """
+  @spec compile(function(), list(), keyword()) :: function()
+  def compile(fun, args, opts \\ []), do: Nx.Defn.compile(fun, args, ours(opts))
+
+  @doc """
+  Whether this call would find its executable already compiled.
+
+      iex> fun = &Nx.multiply(&1, 31)
+      iex> NxBridge.cached?(fun, [Nx.template({31}, :s32)])
+      false
+      iex> NxBridge.jit_apply(fun, [Nx.iota({31})])
+      iex> NxBridge.cached?(fun, [Nx.template({31}, :s32)])
+      true
+  """
+  @spec cached?(function(), list(), keyword()) :: boolean()
+  def cached?(fun, args, opts \\ []) do
+    Compiler.inspect_call(fun, args, Options.strict!(opts), fn job, layouts ->
+      job.id != false and Executable.cached?(Program.build(job, layouts))
+    end)
+  end
+
+  @doc """
+  Wraps a function that takes one argument list for each device, and returns one result for each.
+
+  This is EXLA's convention; `jit/2` takes whole tensors instead. `:input_shardings` is required,
+  and says how the pieces form the whole.
+
+      iex> fun = NxBridge.shard_jit(&Nx.sum/1, %Nx.Mesh{name: "m", shape: {2}}, input_shardings: [%{0 => [0]}])
+      iex> fun.([[Nx.tensor([1, 2])], [Nx.tensor([3, 4])]]) |> Enum.map(&Nx.to_number/1)
+      [10, 10]
+  """
+  @spec shard_jit(function(), Mesh.like(), keyword()) :: ([list()] -> [Nx.Container.t()])
+  def shard_jit(fun, mesh, opts \\ []), do: Nx.Defn.shard_jit(fun, mesh, ours(opts))
+
+  defp ours(opts), do: opts |> Options.strict!() |> Keyword.put(:compiler, __MODULE__)
+
+  ## Sharding
+
+  @doc """
+  Names the axes of a grid of devices. Whether the devices exist is checked when the mesh is used.
+
+      iex> NxBridge.mesh(data: 2, model: 2)
+      #NxBridge.Mesh<data: 2, model: 2, devices: [0, 1, 2, 3]>
+      iex> NxBridge.mesh([stage: 2], devices: [4, 5])
+      #NxBridge.Mesh<stage: 2, devices: [4, 5]>
+
+  ## Options
+
+    * `:devices` - device ids in row-major order, the first ones by default
+    * `:client` - the client that has them
+  """
+  @spec mesh(Mesh.like(), keyword()) :: Mesh.t()
+  def mesh(axes, opts \\ []), do: Mesh.new(axes, opts)
+
+  @doc """
+  Lays a tensor or a container out over a mesh, by a spec or by rules.
+
+  A tensor that is already on the client moves without passing through Elixir.
+
+      iex> x = NxBridge.shard(Nx.iota({4}), NxBridge.mesh(data: 2), %{0 => [:data]})
+      iex> Enum.map(NxBridge.shards(x), &Nx.to_list/1)
+      [[0, 1], [2, 3]]
+
+  Rules are matched, first wins, on each tensor's path: its map keys, struct fields and tuple
+  indices joined by `/`. A rule is skipped if the tensor lacks one of its axes, and replicates an
+  axis that doesn't divide, with a warning. An unmatched tensor keeps its layout, or is replicated.
+
+      iex> params = %{dense: %{kernel: Nx.iota({2, 4}), bias: Nx.iota({4})}}
+      iex> params = NxBridge.shard(params, NxBridge.mesh(model: 2), rules: [{~r/kernel$/, %{1 => :model}}])
+      iex> {NxBridge.sharding(params.dense.kernel).spec, NxBridge.sharding(params.dense.bias).spec}
+      {%{1 => [:model]}, %{}}
+  """
+  @spec shard(container, Mesh.like(), Sharding.spec() | tuple() | Rules.t() | [rules: Rules.t()]) ::
+          container
+        when container: Nx.Container.t()
+  def shard(container, mesh, spec_or_rules \\ %{}) do
+    tensors = Enum.map(Composite.flatten_list([container]), &concrete!/1)
+    shardings = Placement.shardings(tensors, Paths.of(container), Mesh.new(mesh), spec_or_rules)
+    placed = Enum.zip_with(tensors, shardings, &Resident.place/2)
+
+    {result, []} =
+      Composite.traverse(container, placed, fn _, [tensor | rest] -> {tensor, rest} end)
+
+    result
+  end
+
+  defp concrete!(%Nx.Tensor{data: %Nx.Defn.Expr{}}),
+    do: raise(ArgumentError, "shard/3 cannot be used inside defn: use NxBridge.constrain/2")
+
+  defp concrete!(%Nx.Tensor{} = tensor), do: tensor
+  defp concrete!(number), do: Nx.tensor(number, backend: Nx.BinaryBackend)
+
+  @doc """
+  A tensor's mesh and spec, or `nil` if it is not on a mesh.
+
+      iex> NxBridge.sharding(NxBridge.shard(Nx.iota({2, 4}), NxBridge.mesh(data: 2), %{-1 => :data}))
+      #NxBridge.Sharding<%{1 => [:data]} on data: 2>
+      iex> NxBridge.sharding(Nx.iota({2}))
+      nil
+  """
+  @spec sharding(Nx.Tensor.t()) :: Sharding.t() | nil
+  def sharding(%Nx.Tensor{data: %{layout: %Sharding{} = sharding}} = tensor),
+    do: Sharding.public(sharding, tensor)
+
+  def sharding(%Nx.Tensor{}), do: nil
+
+  @doc """
+  Each device's piece of a tensor, in mesh order. A tensor that is not on a mesh is its only piece.
+
+      iex> x = NxBridge.shard(Nx.iota({2}), NxBridge.mesh(data: 2, model: 2), %{0 => [:data]})
+      iex> Enum.map(NxBridge.shards(x), &Nx.to_list/1)
+      [[0], [0], [1], [1]]
+  """
+  @spec shards(Nx.Tensor.t()) :: [Nx.Tensor.t()]
+  def shards(%Nx.Tensor{} = tensor),
+    do: if(sharding(tensor), do: Resident.split(tensor), else: [tensor])
+
+  @doc """
+  Makes all of a client's calls and eager ops run on a mesh, or with `false` ends that.
+
+  It is for code that takes no options. Tensors that already exist keep their values, and are
+  copied to the mesh once, on first use.
+
+      iex> NxBridge.use_spmd(NxBridge.mesh(data: 2))
+      iex> sharding = NxBridge.sharding(NxBridge.jit(&Nx.negate/1).(Nx.iota({2})))
+      iex> NxBridge.use_spmd(false)
+      iex> sharding.mesh.axes
+      [data: 2]
+
+  ## Options
+
+    * `:rules` - for the arguments and results of every call; see `shard/3`
+    * `:client` - the mesh's, by default
+  """
+  @spec use_spmd(Mesh.like() | false, keyword()) :: :ok
+  def use_spmd(mesh, opts \\ [])
+
+  def use_spmd(false, opts),
+    do: Spmd.put(Keyword.validate!(opts, [:client])[:client] || Config.default_name(), nil)
+
+  def use_spmd(mesh, opts) do
+    {rules, opts} = opts |> Keyword.validate!([:client, rules: []]) |> Keyword.pop!(:rules)
+    mesh = Mesh.new(mesh, opts)
+
+    for {_regex, spec} <- Rules.validate!(rules),
+        {_axis, names} <- spec,
+        do: Mesh.axes!(mesh, names)
+
+    Layout.link!(Sharding.replicated(mesh))
+    Spmd.put(mesh.client, {mesh, rules})
+  end
+
+  @doc """
+  Whether `use_spmd/2` is in force for a client.
+
+      iex> NxBridge.spmd?()
+      false
+  """
+  @spec spmd?(atom()) :: boolean()
+  def spmd?(client \\ Config.default_name()), do: Spmd.get(client) != nil
+
+  ## Clients
+
+  @doc """
+  Returns a container once its tensors are computed, without downloading them. Raises if one failed.
+
+      iex> NxBridge.jit(&Nx.negate/1).(1) |> NxBridge.await() |> Nx.to_number()
+      -1
+  """
+  @spec await(container) :: container when container: Nx.Container.t()
+  def await(container) do
+    resident = for %Nx.Tensor{} = t <- Composite.flatten_list([container]), Layout.of(t), do: t
+
+    for {_session, [first | _] = tensors} <- Enum.group_by(resident, & &1.data.handle.session) do
+      for tensor <- tensors, Handle.state(tensor.data.handle) != :live, do: Resident.link!(tensor)
+      Link.await!(Resident.link!(first), Enum.map(tensors, & &1.data.handle.id))
+    end
+
+    container
+  end
+
+  @doc """
+  A client's devices.
+
+      iex> hd(NxBridge.devices())
+      %{id: 0, platform: :cpu, kind: "cpu"}
+  """
+  @spec devices(atom()) :: [%{id: non_neg_integer(), platform: atom(), kind: String.t()}]
+  def devices(client \\ Config.default_name()) do
+    link = Link.fetch!(client)
+    Enum.with_index(link.devices, &%{id: &2, platform: link.platform, kind: &1})
+  end
+
+  @doc """
+  What a client holds in its sidecar: `:buffers` (tensors), their `:bytes` over all devices, and
+  `:executables`. `:compiles` counts the programs compiled, and `:os_pid` is the sidecar's.
+
+      iex> NxBridge.stats() |> Map.keys() |> Enum.sort()
+      [:buffers, :bytes, :compiles, :executables, :os_pid]
+  """
+  @spec stats(atom()) :: %{atom() => non_neg_integer()}
+  def stats(client \\ Config.default_name()) do
+    link = Link.fetch!(client)
+    unless Link.in_hook?(link), do: Collector.sweep(link, :all)
+    {stats, _payload} = Link.call!(link, :stats, %{})
+    Map.new([:os_pid, :buffers, :bytes, :executables, :compiles], &{&1, stats[to_string(&1)]})
+  end
+
+  ## Nx.Defn.Compiler
+
+  @impl true
+  defdelegate __jit__(key, vars, fun, args_list, opts), to: Compiler, as: :jit
+
+  @impl true
+  defdelegate __compile__(key, vars, fun, opts), to: Compiler, as: :compile
+
+  @impl true
+  defdelegate __shard_jit__(key, mesh, vars, fun, args_list, opts), to: ShardJit, as: :run
+
+  @impl true
+  defdelegate __partitions_options__(opts), to: Compiler, as: :partitions_options
+
+  @impl true
+  defdelegate __to_backend__(opts), to: Compiler, as: :to_backend
+end

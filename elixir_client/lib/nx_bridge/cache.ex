@@ -1,0 +1,107 @@
+defmodule NxBridge.Cache do
+  @moduledoc false
+  # Bounded caches that callers read directly. On a miss one caller computes the value, in its own
+  # process, while the others wait. The least recently used entries go first; an executable is freed
+  # with the last entry that holds its handle.
+
+  use GenServer
+
+  @tables [
+    signatures: NxBridge.Cache.Signatures,
+    traces: NxBridge.Cache.Traces,
+    plans: NxBridge.Cache.Plans,
+    executables: NxBridge.Cache.Executables,
+    notices: NxBridge.Cache.Notices
+  ]
+  @default_size 1024
+
+  @type kind :: :signatures | :traces | :plans | :executables | :notices
+
+  @spec start_link(term()) :: GenServer.on_start()
+  def start_link(_arg), do: GenServer.start_link(__MODULE__, [], name: __MODULE__)
+
+  @spec get(kind(), term()) :: term() | nil
+  def get(kind, key) do
+    with {used, value} <- :ets.lookup_element(table(kind), key, 2, nil) do
+      :atomics.put(used, 1, :erlang.monotonic_time())
+      value
+    end
+  rescue
+    ArgumentError ->
+      reraise NxBridge.Error.new(:startup, "the :nx_bridge application is not started"),
+              __STACKTRACE__
+  end
+
+  @spec fetch(kind(), term(), (-> value)) :: value when value: term()
+  def fetch(kind, key, fun) do
+    with nil <- get(kind, key) do
+      lock = {kind, :erlang.phash2(key, 2 ** 32)}
+      GenServer.call(__MODULE__, {:lock, lock}, :infinity)
+
+      try do
+        get(kind, key) || put(kind, key, fun.())
+      after
+        GenServer.cast(__MODULE__, {:unlock, lock})
+      end
+    end
+  end
+
+  @spec put(kind(), term(), value) :: value when value: term()
+  def put(kind, key, value) do
+    used = :atomics.new(1, [])
+    :atomics.put(used, 1, :erlang.monotonic_time())
+    :ets.insert(table(kind), {key, {used, value}})
+    size = Application.get_env(:nx_bridge, :cache_size, @default_size)
+    if :ets.info(table(kind), :size) > size, do: evict(table(kind), div(size * 3 + 3, 4))
+    value
+  end
+
+  # Keys can be large, so entries are picked and deleted by their stamps.
+  defp evict(table, keep) do
+    stale =
+      :ets.select(table, [{{:_, {:"$1", :_}}, [], [:"$1"]}])
+      |> Enum.sort_by(&:atomics.get(&1, 1), :desc)
+      |> Enum.drop(keep)
+      |> Map.from_keys(true)
+
+    :ets.select_delete(table, [
+      {{:_, {:"$1", :_}}, [{:is_map_key, :"$1", {:const, stale}}], [true]}
+    ])
+  end
+
+  for {kind, table} <- @tables, do: defp(table(unquote(kind)), do: unquote(table))
+
+  @impl true
+  def init([]) do
+    for {_kind, name} <- @tables,
+        do: :ets.new(name, [:public, :named_table, read_concurrency: true])
+
+    {:ok, %{}}
+  end
+
+  @impl true
+  def handle_call({:lock, lock}, from, locks) do
+    case locks do
+      %{^lock => {owner, waiting}} -> {:noreply, %{locks | lock => {owner, waiting ++ [from]}}}
+      %{} -> {:noreply, grant(locks, lock, [from])}
+    end
+  end
+
+  @impl true
+  def handle_cast({:unlock, lock}, locks) do
+    {owner, waiting} = Map.fetch!(locks, lock)
+    Process.demonitor(owner, [:flush])
+    {:noreply, grant(locks, lock, waiting)}
+  end
+
+  @impl true
+  def handle_info({{:down, lock}, _ref, :process, _pid, _reason}, locks),
+    do: handle_cast({:unlock, lock}, locks)
+
+  defp grant(locks, lock, []), do: Map.delete(locks, lock)
+
+  defp grant(locks, lock, [{pid, _} = from | waiting]) do
+    GenServer.reply(from, :ok)
+    Map.put(locks, lock, {:erlang.monitor(:process, pid, tag: {:down, lock}), waiting})
+  end
+end

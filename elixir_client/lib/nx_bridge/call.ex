@@ -1,0 +1,130 @@
+defmodule NxBridge.Call do
+  @moduledoc false
+  # Runs a job. A cached call looks up its plan, writes one frame and returns tensors whose data is
+  # still being computed.
+
+  require Logger
+
+  alias Nx.Defn.Composite
+  alias Nx.Tensor, as: T
+  alias NxBridge.{Cache, Elements, Hooks, Job, Layout, Link, Options, Plan, Resident, Spmd}
+  alias NxBridge.Link.{Client, Config, Handle}
+
+  @spec run(Job.t(), [T.t()]) :: Nx.Container.t()
+  def run(%Job{options: %{debug: false}} = job, tensors),
+    do: run(job.id, job.options, tensors, fn -> job end)
+
+  def run(job, tensors) do
+    {time, result} = :timer.tc(fn -> run(job.id, job.options, tensors, fn -> job end) end)
+    Logger.debug("NxBridge dispatched #{Job.name(job)} in #{time} µs")
+    result
+  end
+
+  @doc "As `run/2`, where `job` builds the job only if it is needed."
+  @spec run(term(), Options.t(), [T.t()], (-> Job.t())) :: Nx.Container.t()
+  def run(id, options, tensors, job) do
+    {link, plan} = plan!(id, Enum.map(tensors, &Layout.of/1), job)
+    {ids, inline, uploads} = inputs(plan.steps, tensors, link.session, 0, job)
+    {first, handles} = Handle.new(link, plan.sizes, plan.reused)
+    fields = %{executable: plan.executable.id, inputs: ids, out: first, count: length(handles)}
+    fields = if plan.prepare == [], do: fields, else: Map.put(fields, :prepare, plan.prepare)
+
+    if inline == [],
+      do: launch(link, plan, options, fields, []),
+      else: launch_with(link, plan, options, fields, inline)
+
+    if plan.donated, do: retire(plan, tensors)
+    if uploads != [], do: Link.cast!(link, :free, %{ids: Enum.map(uploads, & &1.id)})
+    Handle.keep({plan, tensors, uploads})
+
+    {result, []} =
+      Composite.traverse(plan.output, handles, fn template, [handle | handles] ->
+        {Resident.wrap(template, handle, template.data), handles}
+      end)
+
+    result
+  end
+
+  @doc "The plan for arguments in these layouts, compiled if need be, and the link that it is for."
+  @spec plan!(term(), [Layout.t() | nil], (-> Job.t())) :: {Link.t(), Plan.t()}
+  def plan!(id, layouts, job) do
+    key = {id, layouts, Spmd.version(), Link.in_hook?(), Config.default_name()}
+
+    with %Plan{executable: %{client: client, session: session}} = plan <-
+           id && Cache.get(:plans, key),
+         %Link{session: ^session} = link <- Client.current(client) do
+      {link, plan}
+    else
+      _missing_or_restarted ->
+        plan = Plan.build!(job.(), layouts)
+        if id, do: Cache.put(:plans, key, plan)
+        {Link.of!(plan.executable), plan}
+    end
+  end
+
+  defp inputs([], [], _session, _position, _job), do: {[], [], []}
+
+  defp inputs([step | steps], [tensor | tensors], session, position, job) do
+    {ids, inline, uploads} = rest = inputs(steps, tensors, session, position + 1, job)
+
+    case step do
+      :resident ->
+        %{session: held_by} = handle = tensor.data.handle
+        if held_by != session or Handle.state(handle) != :live, do: gone!(tensor, position, job)
+        {[handle.id | ids], inline, uploads}
+
+      :unused ->
+        rest
+
+      :inline ->
+        {[0 | ids], [data!(tensor, position, job) | inline], uploads}
+
+      {:upload, layout} ->
+        %{data: %{handle: handle}} = Resident.upload(tensor, data!(tensor, position, job), layout)
+        if handle.session != session, do: raise(Link.ended())
+        {[handle.id | ids], inline, [handle | uploads]}
+    end
+  end
+
+  defp gone!(tensor, position, job) do
+    Resident.link!(tensor, describe(job, position))
+    raise Link.ended()
+  end
+
+  defp data!(%T{data: %backend{}}, position, job)
+       when backend in [Nx.TemplateBackend, Nx.Defn.Expr] do
+    raise ArgumentError,
+          "#{describe(job, position)} has no data, because it is on #{inspect(backend)}: " <>
+            "call the function with tensors"
+  end
+
+  defp data!(tensor, _position, _job), do: Elements.data(tensor)
+
+  defp describe(job, position), do: job.() |> Job.leaves() |> Enum.at(position) |> Job.describe()
+
+  defp launch_with(link, plan, options, fields, inline) do
+    Resident.measured(:upload, link, IO.iodata_length(inline), fn ->
+      launch(link, plan, options, fields, inline)
+    end)
+  end
+
+  defp launch(link, %{hooks: {}}, %{timeout: :infinity}, fields, inline),
+    do: Link.cast!(link, :run, fields, inline)
+
+  defp launch(link, plan, options, fields, inline) do
+    # Once the inputs are ready, the timeout counts this call alone.
+    Link.await!(link, Enum.reject(fields.inputs, &(&1 == 0)))
+
+    Link.aside!(link, :run, Map.put(fields, :wait, true), inline,
+      timeout: options.timeout,
+      on_callback: &Hooks.answer(elem(plan.hooks, &1["index"]), options.hooks, &2)
+    )
+  end
+
+  # The sidecar frees what the program took. What it never read is freed here.
+  defp retire(plan, tensors) do
+    for {true, step, %{data: %{handle: handle}}} <- Enum.zip([plan.donated, plan.steps, tensors]),
+        Handle.retire(handle, :donated) and step == :unused,
+        do: Link.cast!(Link.of!(handle), :free, %{ids: [handle.id]})
+  end
+end

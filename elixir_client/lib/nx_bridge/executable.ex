@@ -1,0 +1,81 @@
+defmodule NxBridge.Executable do
+  @moduledoc false
+  # A program compiled in a sidecar. Equal programs share one, whichever function they came from.
+
+  require Logger
+
+  alias NxBridge.{Cache, Job, Layout, Link, Notice, Program, Sharding}
+  alias NxBridge.Link.{Client, Handle}
+
+  defstruct [:handle, :outputs]
+
+  @type t :: %__MODULE__{handle: Handle.t(), outputs: [Layout.t()]}
+
+  @suspicious_compiles 20
+
+  @doc "`trace_time` is how many microseconds the program took to build, for telemetry."
+  @spec fetch!(Link.t(), Job.t(), Program.t(), non_neg_integer()) :: t()
+  def fetch!(link, job, program, trace_time) do
+    compile = fn -> compile!(link, job, program, trace_time) end
+    if job.id, do: Cache.fetch(:executables, key(link, program), compile), else: compile.()
+  end
+
+  @spec cached?(Program.t()) :: boolean()
+  def cached?(program) do
+    link = Client.current(Layout.client(program.home))
+    link != nil and Cache.get(:executables, key(link, program)) != nil
+  end
+
+  defp key(link, program), do: {link.session, program.home, :crypto.hash(:sha256, program.data)}
+
+  defp compile!(link, job, program, trace_time) do
+    {id, [handle]} = Handle.new(link, [0])
+    fields = %{out: id, device: with({_client, id} <- program.home, do: id, else: (_ -> nil))}
+
+    {time, {%{"output_specs" => specs}, _payload}} =
+      :timer.tc(fn -> Link.aside!(link, :compile, fields, program.data) end)
+
+    report(link, job, trace_time, time)
+    chosen = fn given, spec -> given || Sharding.from_wire(program.home.mesh, spec) end
+    %__MODULE__{handle: handle, outputs: Enum.zip_with(program.outputs, specs, chosen)}
+  end
+
+  defp report(link, job, trace_time, time) do
+    measurements = %{eval_time: trace_time, compile_time: time, total_time: trace_time + time}
+
+    :telemetry.execute([:nx_bridge, :compilation], measurements, %{
+      key: job.key,
+      client: link.client
+    })
+
+    name = Job.name(job)
+
+    if job.options.debug do
+      Logger.debug(
+        "NxBridge traced #{name} in #{div(trace_time, 1000)} ms, and compiled it in #{div(time, 1000)} ms"
+      )
+    end
+
+    if is_function(job.key) and Notice.count({:compiles, origin(job.key)}) == @suspicious_compiles do
+      Notice.warn(
+        "#{name} has been compiled #{@suspicious_compiles} times. Each new shape, type, layout " <>
+          "and captured value compiles again: pad inputs to a few shapes, and pass changing " <>
+          "values as arguments"
+      )
+    end
+  end
+
+  # Nx wraps a function that has list or function arguments, and functions made in IEx share a name.
+  defp origin(fun) do
+    case Map.new(Function.info(fun)) do
+      %{module: Nx.Defn.Compiler, env: env} ->
+        for inner <- env, is_function(inner), do: origin(inner)
+
+      %{module: :erl_eval, env: [env]} ->
+        :erlang.phash2(elem(env, tuple_size(env) - 1))
+
+      info ->
+        {info.module, info.name}
+    end
+  end
+end

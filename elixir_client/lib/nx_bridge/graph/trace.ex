@@ -1,0 +1,61 @@
+defmodule NxBridge.Graph.Trace do
+  @moduledoc false
+  # A traced function: its encoded graph, and templates of its results. It holds no expression, so
+  # it can be cached and sent between processes.
+
+  alias Nx.Defn.{Composite, Expr}
+  alias Nx.Tensor, as: T
+  alias NxBridge.Graph.Encoder
+  alias NxBridge.Tracing
+
+  defstruct [:body, :used, :hooks, :mesh, :output]
+
+  @type t :: %__MODULE__{
+          body: binary(),
+          used: [non_neg_integer()],
+          hooks: tuple(),
+          mesh: NxBridge.Mesh.t() | nil,
+          output: Nx.Container.t()
+        }
+
+  @doc "Takes the options of `NxBridge.Graph.Encoder.encode/3`."
+  @spec new([Nx.Container.t()], ([Nx.Container.t()] -> Nx.Container.t()), keyword()) :: t()
+  def new(vars, fun, opts) do
+    result = Tracing.run(opts[:mesh], fn -> fun.(vars) end)
+    params = vars |> Composite.flatten_list() |> Enum.sort_by(&position/1)
+    encoded = Encoder.encode(params, Composite.flatten_list([result]), opts)
+    struct!(%__MODULE__{output: Nx.to_template(result)}, encoded)
+  end
+
+  @doc "A parameter's place among a call's flat arguments."
+  @spec position(T.t()) :: non_neg_integer()
+  def position(%T{data: %Expr{op: :parameter, args: [position]}}), do: position
+
+  @doc "What a trace depends on in its parameters."
+  @spec key([Nx.Container.t()]) :: term()
+  def key(vars) do
+    for var <- vars do
+      Composite.traverse(var, fn %T{data: %Expr{args: [position]}} = t ->
+        {position, t.type, t.shape, t.names, t.vectorized_axes}
+      end)
+    end
+  end
+
+  @spec parameter(T.t(), non_neg_integer()) :: T.t()
+  def parameter(tensor, position), do: Expr.parameter(tensor, :root, position)
+
+  @doc "Builds the node for a backend callback. Functions among the arguments are traced too."
+  @spec callback(atom(), list()) :: Nx.Container.t()
+  def callback(name, args) do
+    # With a compiler set, a `defn` inlines itself instead of starting a call of its own.
+    previous = Process.put(Nx.Defn.Compiler, NxBridge)
+
+    try do
+      Nx.with_default_backend(Expr, fn -> apply(Expr, name, args) end)
+    after
+      if previous,
+        do: Process.put(Nx.Defn.Compiler, previous),
+        else: Process.delete(Nx.Defn.Compiler)
+    end
+  end
+end

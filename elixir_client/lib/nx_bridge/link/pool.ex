@@ -1,0 +1,60 @@
+defmodule NxBridge.Link.Pool do
+  @moduledoc false
+  # Lends side channels, opening them as needed. A channel whose borrower dies may be in the middle
+  # of a frame, so it is closed, which also ends what the sidecar was doing for it.
+
+  use GenServer
+
+  alias NxBridge.Link.Socket
+
+  @max_idle 8
+
+  @spec start_link(:inet.local_address(), String.t()) :: GenServer.on_start()
+  def start_link(address, key), do: GenServer.start_link(__MODULE__, {address, key})
+
+  @spec checkout(pid()) :: {:ok, reference(), Socket.t()} | :closed
+  def checkout(pool) do
+    GenServer.call(pool, :checkout, :infinity)
+  catch
+    :exit, _reason -> :closed
+  end
+
+  @spec checkin(pid(), reference(), :reuse | :close) :: :ok
+  def checkin(pool, loan, fate), do: GenServer.cast(pool, {fate, loan})
+
+  @impl true
+  def init({address, key}), do: {:ok, %{address: address, key: key, idle: [], lent: %{}}}
+
+  @impl true
+  def handle_call(:checkout, {pid, _}, state) do
+    case take(state) do
+      {{:ok, socket}, idle} ->
+        loan = Process.monitor(pid)
+
+        {:reply, {:ok, loan, socket},
+         %{state | idle: idle, lent: Map.put(state.lent, loan, socket)}}
+
+      {_failure, _idle} ->
+        {:reply, :closed, state}
+    end
+  end
+
+  defp take(%{idle: [socket | idle]}), do: {{:ok, socket}, idle}
+  defp take(state), do: {Socket.attach(state.address, state.key), []}
+
+  @impl true
+  def handle_cast({fate, loan}, state) do
+    Process.demonitor(loan, [:flush])
+    {socket, state} = pop_in(state.lent[loan])
+
+    if fate == :reuse and length(state.idle) < @max_idle do
+      {:noreply, %{state | idle: [socket | state.idle]}}
+    else
+      Socket.close(socket)
+      {:noreply, state}
+    end
+  end
+
+  @impl true
+  def handle_info({:DOWN, loan, _, _, _}, state), do: handle_cast({:close, loan}, state)
+end

@@ -1,0 +1,21 @@
+defmodule NxBridge.Link.Supervisor do
+  @moduledoc false
+  # Holds one `NxBridge.Link.Client` for each client that has been used.
+
+  use Supervisor
+
+  @spec start_link(term()) :: Supervisor.on_start()
+  def start_link(_arg), do: Supervisor.start_link(__MODULE__, [], name: __MODULE__)
+
+  @impl true
+  def init([]) do
+    NxBridge.Link.Handle.self_test!()
+
+    children = [
+      {Registry, keys: :unique, name: NxBridge.Link.Registry},
+      {DynamicSupervisor, name: NxBridge.Link.Clients}
+    ]
+
+    Supervisor.init(children, strategy: :rest_for_one)
+  end
+end

@@ -1,0 +1,37 @@
+defmodule NxBridge.Link.Tensors do
+  @moduledoc false
+  # Uploads and downloads: small ones on the main channel, large ones on a side channel.
+
+  alias NxBridge.Link
+  alias NxBridge.Link.Handle
+
+  @doc "`type` is `[type name, shape]`; `layout` is a device id, or `%{mesh: mesh, spec: spec}`."
+  @spec put!(Link.t(), list(), integer() | map(), binary()) :: Handle.t()
+  def put!(link, type, layout, data) do
+    {id, [handle]} = Handle.new(link, [byte_size(data)])
+    fields = %{out: id, type: type, layout: layout}
+
+    if byte_size(data) <= Link.inline_bytes(),
+      do: Link.cast!(link, :put, fields, data),
+      else: Link.aside!(link, :put, fields, data)
+
+    handle
+  end
+
+  @doc "The first `count` elements, which take `bytes`."
+  @spec read!(Link.t(), Handle.t(), non_neg_integer(), non_neg_integer()) :: binary()
+  def read!(link, handle, count, bytes) do
+    fields = %{id: handle.id, limit: count}
+
+    {_value, data} =
+      if bytes <= Link.inline_bytes() do
+        Link.call!(link, :read, fields)
+      else
+        Link.await!(link, [handle.id])
+        Link.aside!(link, :read, fields)
+      end
+
+    Handle.keep(handle)
+    data
+  end
+end
