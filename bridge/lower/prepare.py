@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from bridge.graph import effects
 from bridge.graph.program import Program
 from bridge.graph.sharding import Spec
+from bridge.graph.variance import check_program
 from bridge.lower.loop import as_function
 from bridge.lower.table import Array, Target
 
@@ -33,6 +34,7 @@ def prepare(
     witness: bool = False,
 ) -> Prepared:
     """`device` places a program without a mesh. `witness` adds a last, scalar result."""
+    program = check_program(program)
     has_hooks = any(effects.callbacks(program.body))
     if has_hooks:
         program = effects.thread_token(program)

@@ -97,7 +97,7 @@ defmodule NxBridge.Link.Connection do
   def handle_info(:hello_overdue, %{opening: nil} = state), do: {:noreply, state}
   def handle_info(:hello_overdue, state), do: stop(state, :startup, "the sidecar did not start")
 
-  def handle_info({:EXIT, pid, reason}, state) when is_pid(pid),
+  def handle_info({:EXIT, pid, reason}, state) when is_pid(pid) and reason != :normal,
     do: stop(state, :disconnected, Exception.format_exit(reason))
 
   def handle_info(message, state) do
