@@ -76,7 +76,7 @@ def _pair(graph: Graph, ids: Iterator[int]) -> Graph:
             hint = Fields(node.attrs.get("pullback", dict), f"the pullback of {node.op}")
             (link,) = _pick(node.inputs, [hint.get("of", int)])
             if (at := unpaired.pop(link.id, None)) is not None:
-                params = _pick(node.graphs[0].params, hint.each("params", int))
+                params = _pick([port.inner for port in ports(node)[0]], hint.each("params", int))
                 nodes[at], node = _split(nodes[at], node, params, used, ids)
         elif node.op in _OPS and node.outputs:
             unpaired[node.outputs[0].id] = len(nodes)

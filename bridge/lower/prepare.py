@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from bridge.graph import effects
 from bridge.graph.program import Program
+from bridge.graph.residuals import save_residuals
 from bridge.graph.sharding import Spec
 from bridge.graph.variance import check_program
 from bridge.lower.loop import as_function
+from bridge.lower.regions import partition_spec
 from bridge.lower.table import Array, Target
 
 
@@ -34,7 +36,7 @@ def prepare(
     witness: bool = False,
 ) -> Prepared:
     """`device` places a program without a mesh. `witness` adds a last, scalar result."""
-    program = check_program(program)
+    program = save_residuals(check_program(program))
     has_hooks = any(effects.callbacks(program.body))
     if has_hooks:
         program = effects.thread_token(program)
@@ -45,7 +47,7 @@ def prepare(
             return device
         if spec is None:
             return None
-        return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
+        return NamedSharding(mesh, partition_spec(spec))
 
     function, output_specs = as_function(program, target), program.output_specs
     if witness:

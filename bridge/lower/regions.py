@@ -12,7 +12,7 @@ from bridge.lower.casting import cast, truth
 from bridge.lower.table import Array, Context, rule
 
 
-def _partition_spec(spec: Spec) -> PartitionSpec:
+def partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in spec))
 
 
@@ -22,7 +22,7 @@ def _constrain(context: Context, node: Node, x: Array) -> Array:
         raise BridgeError(Reason.BAD_PROGRAM, "constrain needs a program with a mesh")
     spec = node.attrs.decode("spec", decode_spec)
     context.mesh.local_shape(x.shape, spec, "the tensor given to constrain")
-    sharding = NamedSharding(context.target.mesh(context.mesh), _partition_spec(spec))
+    sharding = NamedSharding(context.target.mesh(context.mesh), partition_spec(spec))
     constrained: Array = lax.with_sharding_constraint(x, sharding)
     return constrained
 
@@ -30,7 +30,7 @@ def _constrain(context: Context, node: Node, x: Array) -> Array:
 @rule("shard_map")
 def _shard_map(context: Context, node: Node, *args: Array) -> list[Array]:
     def specs(side: list[Port]) -> tuple[PartitionSpec, ...]:
-        return tuple(_partition_spec(decode_spec(port.tag)) for port in side)
+        return tuple(partition_spec(decode_spec(port.tag)) for port in side)
 
     def body(*blocks: Array) -> tuple[Array, ...]:
         return tuple(context.run(node.graphs[0], *blocks))

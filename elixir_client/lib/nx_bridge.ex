@@ -43,6 +43,8 @@ defmodule NxBridge do
 
   @behaviour Nx.Defn.Compiler
 
+  import Nx.Defn, only: [deftransform: 2]
+
   alias Nx.Defn.Composite
   alias NxBridge.{Compiler, Executable, Layout, Link, Mesh, Options, Paths, Placement, Program}
   alias NxBridge.{Resident, Rules, ShardJit, Sharding, Spmd}
@@ -260,6 +262,96 @@ defmodule NxBridge do
   """
   @spec spmd?(atom()) :: boolean()
   def spmd?(client \\ Config.default_name()), do: Spmd.get(client) != nil
+
+  ## Inside defn
+
+  @doc """
+  Asks the partitioner to lay out a tensor, or each tensor of a container, as `spec` says.
+
+  The value is unchanged, and its gradient gets the same layout. It does nothing in a call without
+  a mesh, inside `shard_map/3`, or under another compiler.
+
+      iex> fun = fn x -> x |> Nx.multiply(2) |> NxBridge.constrain(%{1 => [:model]}) end
+      iex> y = NxBridge.jit(fun, mesh: NxBridge.mesh(model: 2)).(Nx.iota({2, 4}))
+      iex> NxBridge.sharding(y).spec
+      %{1 => [:model]}
+  """
+  @spec constrain(container, NxBridge.Sharding.spec()) :: container
+        when container: Nx.Container.t() | Nx.t()
+  deftransform constrain(container, spec) do
+    NxBridge.Constraint.run(container, spec)
+  end
+
+  @doc """
+  Runs `fun` on every device of a mesh, each with its own block of `args`, and joins the results.
+
+  Inside `fun`, devices communicate only through `NxBridge.Collective`. Every tensor that it uses
+  must be among `args`. It can be differentiated, and outside `defn` it is compiled and run at once.
+
+  ## Options
+
+    * `:in` - a list with a spec for each argument, or one spec for all of them
+    * `:out` - the spec by which the devices' results are joined. A result must be the same along
+      each mesh axis that its spec leaves out, which is checked before compiling
+    * `:mesh` - by default, the mesh of the call
+
+  A container takes one spec for all its tensors, or a tuple or map of specs of the same form.
+
+      iex> fun = fn a, b -> a |> Nx.dot(b) |> NxBridge.Collective.all_reduce(:model) end
+      iex> args = [Nx.iota({2, 4}), Nx.iota({4})]
+      iex> opts = [in: [%{1 => :model}, %{0 => :model}], out: %{}, mesh: NxBridge.mesh(model: 2)]
+      iex> NxBridge.shard_map(fun, args, opts) |> Nx.to_list()
+      [14, 38]
+  """
+  @spec shard_map(function(), [Nx.Container.t() | Nx.t()], keyword()) :: Nx.Container.t() | Nx.t()
+  deftransform shard_map(fun, args, opts) do
+    NxBridge.ShardMap.run(fun, args, opts)
+  end
+
+  @doc """
+  Loops over axis 0 of `xs`. `fun` takes the carry and a row, and returns `{carry, y}`. The result
+  is the last carry, and the `y`s stacked along a new axis 0. Each may be a container.
+
+  Unlike that of `while` in Nx 0.12 and 0.13, its gradient is right. Pass weights in the carry and
+  return them unchanged: they are then kept once for the backward pass, not once a step. It needs
+  no mesh, and under another compiler it becomes a `while`.
+
+      iex> {total, before} = NxBridge.scan(0, Nx.tensor([1, 2, 3]), &{Nx.add(&1, &2), &1})
+      iex> {Nx.to_number(total), Nx.to_list(before)}
+      {6, [0, 1, 3]}
+  """
+  @spec scan(value, value, (value, value -> {value, value})) :: {value, value}
+        when value: Nx.Container.t() | Nx.t()
+  deftransform scan(carry, xs, fun) do
+    NxBridge.Scan.run(carry, xs, fun)
+  end
+
+  @doc """
+  Passes `x` through one stage for each device along a mesh axis, in microbatches.
+
+  Stage i holds only slice i, along axis 0, of each tensor in `params`. `fun` takes that slice and
+  a microbatch, and returns the next stage's input, of the same shape. The result is shaped like
+  `x`, and can be differentiated. `fun` runs inside a region, as in `shard_map/3`.
+
+  ## Options
+
+    * `:axis` - the mesh axis of the stages, `:stage` by default
+    * `:microbatches` - into how many parts axis 0 of `x` is split; by default, one for each stage
+    * `:batch_axis` - a second mesh axis, over which the batch is split first
+    * `:mesh` - by default, the mesh of the call
+
+  ## Examples
+
+      iex> factors = Nx.tensor([2, 10])
+      iex> mesh = NxBridge.mesh(stage: 2)
+      iex> NxBridge.pipeline(factors, Nx.iota({4}), &Nx.multiply/2, mesh: mesh) |> Nx.to_list()
+      [0, 20, 40, 60]
+  """
+  @spec pipeline(value, value, (value, value -> value), keyword()) :: value
+        when value: Nx.Container.t() | Nx.t()
+  deftransform pipeline(params, x, fun, opts \\ []) do
+    NxBridge.Pipeline.run(params, x, fun, opts)
+  end
 
   ## Clients
 
