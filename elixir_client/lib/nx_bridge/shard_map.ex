@@ -2,8 +2,7 @@ defmodule NxBridge.ShardMap do
   @moduledoc false
   # `NxBridge.shard_map/3`: checks its arguments, and pairs containers with their specs.
 
-  alias Nx.Defn.Composite
-  alias NxBridge.{Mesh, Region, Sharding, Tracing}
+  alias NxBridge.{Mesh, Paths, Region, Sharding, Specs, Tracing}
   alias NxBridge.Graph.Extension
 
   # These trace a function only to learn its shapes, or to print it.
@@ -100,63 +99,15 @@ defmodule NxBridge.ShardMap do
     Extension.put_leaves(result, wholes)
   end
 
-  # Each tensor of a container with its spec and its name, in the container's own order.
+  # Each tensor of a container, with its spec and what errors call it.
   defp pair(container, specs, what) do
-    for %{data: {leaf, spec, what}} <- Composite.flatten_list([tag(container, specs, what)]),
-        do: {leaf, spec, what}
-  end
-
-  defp tag(value, specs, what) do
-    cond do
-      not (is_map(value) or is_tuple(value) or is_number(value)) ->
-        raise ArgumentError,
-              "expected #{what} of shard_map to be a tensor or a container, got: #{inspect(value)}"
-
-      spec?(specs) ->
-        tag_all(value, specs, what)
-
-      is_tuple(value) and is_list(specs) ->
-        tag(value, List.to_tuple(specs), what)
-
-      is_tuple(value) and is_tuple(specs) and tuple_size(value) == tuple_size(specs) ->
-        value
-        |> Tuple.to_list()
-        |> Enum.with_index(&tag(&1, elem(specs, &2), "element #{&2} of #{what}"))
-        |> List.to_tuple()
-
-      is_map(value) and is_map(specs) and covers?(specs, value) ->
-        for {key, spec} <- specs, reduce: value do
-          value -> Map.update!(value, key, &tag(&1, spec, "#{inspect(key)} of #{what}"))
-        end
-
-      true ->
-        raise ArgumentError,
-              "expected the spec of #{what} of shard_map to be one spec, such as " <>
-                "%{0 => [:data]}, or a tuple or map with a spec for each of its parts, " <>
-                "got: #{inspect(specs)}"
+    unless is_map(container) or is_tuple(container) or is_number(container) do
+      raise ArgumentError,
+            "expected #{what} of shard_map to be a tensor or a container, got: #{inspect(container)}"
     end
-  end
 
-  defp tag_all(value, spec, what) do
-    case Extension.leaves(value) do
-      [leaf] ->
-        Extension.put_leaves(value, [%{leaf | data: {leaf, spec, what}}])
-
-      leaves ->
-        tagged = Enum.with_index(leaves, &%{&1 | data: {&1, spec, "tensor #{&2} of #{what}"}})
-        Extension.put_leaves(value, tagged)
-    end
-  end
-
-  defp spec?(specs) do
-    is_map(specs) and not is_struct(specs) and
-      not Enum.any?(Map.values(specs), &(is_map(&1) or is_tuple(&1)))
-  end
-
-  defp covers?(specs, value) do
-    parts = Map.take(value, Map.keys(specs))
-
-    not is_struct(value, Nx.Tensor) and map_size(parts) == map_size(specs) and
-      Composite.count(parts) == Composite.count(value)
+    paths = Paths.of(container)
+    specs = Specs.expand!(specs, paths, "#{what} of shard_map")
+    Enum.zip([Extension.leaves(container), specs, Enum.map(paths, &Paths.describe(what, &1))])
   end
 end
