@@ -1,6 +1,13 @@
 [
   # Nx's own list. `import_deps` can't be used, since a ready Nx is not a Mix dependency.
-  locals_without_parens: [defn: 2, defnp: 2, deftransform: :*, deftransformp: :*, while: 3],
+  locals_without_parens: [
+    defn: 2,
+    defnp: 2,
+    deftransform: :*,
+    deftransformp: :*,
+    while: 3,
+    scenario: 2
+  ],
   inputs: [
     "{mix,.formatter}.exs",
     "{config,lib,test}/**/*.{ex,exs}",
