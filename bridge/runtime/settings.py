@@ -1,12 +1,49 @@
 """How a sidecar sets up its devices. Importable before JAX is, which reads the environment once."""
 
 import os
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from bridge.errors import BridgeError, Reason
 from bridge.fields import Fields
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+PluginValue = str | int | float | bool | list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Plugin:
+    """A PJRT library, the platform name to give it, and the options for its client."""
+
+    name: str
+    path: str
+    options: Mapping[str, PluginValue] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name) or self.name in (*PLATFORMS, "gpu"):
+            raise BridgeError(
+                Reason.PLATFORM,
+                f"cannot name a plugin {self.name!r}: use lower-case letters, digits and _, and "
+                "not the name of a built-in platform",
+            )
+        for key, value in self.options.items():
+            integers = isinstance(value, list) and all(type(item) is int for item in value)
+            if not (integers or isinstance(value, str | int | float)):
+                raise BridgeError(
+                    Reason.PLATFORM,
+                    f"expected the plugin's option {key!r} to be a string, a number, a boolean or "
+                    f"a list of integers, got {value!r}",
+                )
+
+    @classmethod
+    def decode(cls, value: object) -> "Plugin":
+        fields = Fields(value, "the plugin", Reason.PLATFORM)
+        return cls(
+            fields.get("name", str), fields.get("path", str), fields.get("options", dict, {})
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +54,16 @@ class Settings:
     devices: int | None = None
     preallocate: bool | None = None
     memory_fraction: float | None = None
+    plugin: Plugin | None = None
+
+    def __post_init__(self) -> None:
+        if self.platform and self.plugin:
+            raise BridgeError(Reason.PLATFORM, "give either a platform or a plugin, not both")
+        if self.platform not in (None, *PLATFORMS):
+            raise BridgeError(
+                Reason.PLATFORM,
+                f"unknown platform {self.platform!r}: use one of {', '.join(PLATFORMS)}",
+            )
 
     @classmethod
     def decode(cls, fields: Fields) -> "Settings":
@@ -25,6 +72,7 @@ class Settings:
             devices=fields.optional("devices", int),
             preallocate=fields.optional("preallocate", bool),
             memory_fraction=fields.optional("memory_fraction", float),
+            plugin=fields.decode("plugin", Plugin.decode) if "plugin" in fields else None,
         )
 
 

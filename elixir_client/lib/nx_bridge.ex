@@ -353,6 +353,54 @@ defmodule NxBridge do
     NxBridge.Pipeline.run(params, x, fun, opts)
   end
 
+  ## StableHLO
+
+  @doc """
+  The StableHLO of a call, with its Shardy annotations, before it is partitioned.
+
+  It takes the options of `jit/2`, and `:portable` and `:platform` as `export/4` does. Arguments
+  are whole tensors or templates, also with `:mesh`, whose devices need not exist. As in EXLA, the
+  result also has `:output_container` and `:used_inputs`; here every argument is an input.
+
+      iex> opts = [mesh: NxBridge.mesh(data: 64), input_shardings: [%{0 => :data}]]
+      iex> module = NxBridge.to_mlir_module(&Nx.sin/1, [Nx.template({128}, :f32)], opts).mlir_module
+      iex> module =~ ~s(sdy.mesh @mesh = <["data"=64]>) and module =~ "stablehlo.sine"
+      true
+  """
+  @spec to_mlir_module(function(), list(), keyword()) :: %{
+          mlir_module: String.t(),
+          output_container: Nx.Container.t(),
+          used_inputs: MapSet.t(non_neg_integer())
+        }
+  defdelegate to_mlir_module(fun, args, opts \\ []), to: NxBridge.Export
+
+  @doc """
+  Writes a function to a file, for arguments like `args`. Templates will do, and a mesh's devices
+  need not exist.
+
+  The file's function takes every tensor of the arguments and returns every tensor of the result,
+  both in the order of `Nx.Defn.Composite.flatten_list/1`. A function with hooks cannot be exported.
+
+      iex> path = Path.join(System.tmp_dir!(), "sum-\#{System.pid()}.nxb")
+      iex> NxBridge.export(&Nx.sum/1, [Nx.template({3}, :s32)], path)
+      :ok
+      iex> File.rm(path)
+      :ok
+
+  ## Options
+
+  Those of `jit/2`, and:
+
+    * `:format` - `:program` (the default), NxBridge's own, which needs no sidecar to write and
+      suits every platform; `:stablehlo`, as text; `:artifact`, StableHLO's versioned bytecode; or
+      `:jax`, for `jax.export.deserialize`
+    * `:portable` - `true` leaves no custom call, such as LAPACK's, in the StableHLO
+    * `:platform` - whose kernels the StableHLO may call: `:cpu`, `:cuda`, `:rocm` or `:tpu`. By
+      default, the client's
+  """
+  @spec export(function(), list(), Path.t(), keyword()) :: :ok
+  defdelegate export(fun, args, path, opts \\ []), to: NxBridge.Export
+
   ## Clients
 
   @doc """

@@ -1,0 +1,1 @@
+"""StableHLO out and in: export, load and explain."""
