@@ -1,10 +1,21 @@
 """What a client can ask for. Importing a module puts its handlers in the table."""
 
 from bridge.requests import (
+    checkpoints,
     modules,
     programs,
     tensors,
 )
 from bridge.requests.table import HANDLERS, Client, Later, Reply, Request
 
-__all__ = ["HANDLERS", "Client", "Later", "Reply", "Request", "modules", "programs", "tensors"]
+__all__ = [
+    "HANDLERS",
+    "Client",
+    "Later",
+    "Reply",
+    "Request",
+    "checkpoints",
+    "modules",
+    "programs",
+    "tensors",
+]
