@@ -220,6 +220,41 @@ defmodule NxBridge do
     do: if(sharding(tensor), do: Resident.split(tensor), else: [tensor])
 
   @doc """
+  Shards each batch of an enumerable, and uploads the next one while the current one is in use.
+
+  `spec` covers a whole batch, or is a tuple or map with one for each of its parts. The source is
+  read one batch ahead, in the consumer's process.
+
+      iex> batches = [Nx.iota({4}), Nx.iota({3})]
+      iex> stream = NxBridge.shard_stream(batches, NxBridge.mesh(data: 2), %{0 => [:data]})
+      iex> Enum.map(stream, &NxBridge.sharding(&1).spec)
+      [%{0 => [:data]}, %{}]
+
+  ## Options
+
+    * `:last` - what to do if the last batch doesn't divide: `:replicate` the axes that don't (the
+      default), or `:drop` it. Any other batch that doesn't divide is an error
+  """
+  @spec shard_stream(Enumerable.t(), Mesh.like(), Sharding.spec() | tuple() | map(), keyword()) ::
+          Enumerable.t()
+  def shard_stream(batches, mesh, spec, opts \\ []),
+    do: NxBridge.ShardStream.new(batches, Mesh.new(mesh), spec, opts)
+
+  @doc """
+  Prints which devices hold which block of a tensor, or of each tensor in a container.
+
+      iex> x = NxBridge.shard(Nx.iota({8}), NxBridge.mesh(data: 2), %{0 => [:data]})
+      iex> ExUnit.CaptureIO.capture_io(fn -> NxBridge.visualize(x) end) |> String.split("\\n", trim: true)
+      ["s32[8] on data: 2",
+       "┌──────────┬──────────┐",
+       "│ [0..3]   │ [4..7]   │",
+       "│ device 0 │ device 1 │",
+       "└──────────┴──────────┘"]
+  """
+  @spec visualize(Nx.Container.t()) :: :ok
+  def visualize(container), do: IO.write(NxBridge.Drawing.text(container))
+
+  @doc """
   Makes all of a client's calls and eager ops run on a mesh, or with `false` ends that.
 
   It is for code that takes no options. Tensors that already exist keep their values, and are
