@@ -55,8 +55,9 @@ defmodule NxBridge.Link.Python.Environment do
   # Named after what it holds, so that projects on different versions never disturb each other.
   defp folder(accelerator) do
     [cpu | _] = :erlang.system_info(:system_architecture) |> to_string() |> String.split("-")
-    digest = :crypto.hash(:sha256, File.read!(Path.join(Source.root(), "pyproject.toml")))
-    key = digest |> binary_part(0, 6) |> Base.encode16(case: :lower)
+    pyproject = File.read!(Path.join(Source.root(), "pyproject.toml"))
+    [project | _tool_settings] = String.split(pyproject, "\n[tool.")
+    key = :sha256 |> :crypto.hash(project) |> binary_part(0, 6) |> Base.encode16(case: :lower)
     Path.join([cache_dir(), "python", "#{accelerator}-#{cpu}-#{key}"])
   end
 
