@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from bridge.graph.program import Node
-from bridge.lower.casting import cast, convert, operands, scalar, truth
+from bridge.lower.casting import as_index, cast, convert, operands, scalar, truth
 from bridge.lower.shapes import broadcast_to
 from bridge.lower.table import Array, Context, rule
 
@@ -74,6 +74,8 @@ _LOGICAL: dict[str, Binary] = {
 
 @rule(*ARITHMETIC, masks=True)
 def _arithmetic(context: Context, node: Node, x: Array, y: Array) -> Array:
+    if node.op in ("max", "min"):
+        x, y = _in_order(node, x), _in_order(node, y)
     return _apply(ARITHMETIC[node.op], node, *operands(node.type.dtype, x, y))
 
 
@@ -121,8 +123,13 @@ def _select(context: Context, node: Node, predicate: Array, *choices: Array) -> 
 
 @rule("clip")
 def _clip(context: Context, node: Node, *args: Array) -> Array:
-    x, low, high = operands(node.type.dtype, *args)
+    x, low, high = operands(node.type.dtype, *(_in_order(node, z) for z in args))
     return lax.clamp(low, x, high)
+
+
+def _in_order(node: Node, x: Array) -> Array:
+    """A u64 beside a signed type becomes s64. It must saturate, or it would count as negative."""
+    return as_index(x) if x.dtype == np.uint64 and node.type.dtype.kind == "signed" else x
 
 
 def _apply(function: Binary, node: Node, x: Array, y: Array) -> Array:

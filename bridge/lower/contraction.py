@@ -3,9 +3,8 @@
 from jax import lax
 
 from bridge.graph.program import Node
-from bridge.lower.casting import operands, scalar
-from bridge.lower.partitioner import partitioned
-from bridge.lower.shapes import pad
+from bridge.lower.casting import operands
+from bridge.lower.partitioner import keep_whole
 from bridge.lower.table import Array, Context, rule
 
 
@@ -20,30 +19,25 @@ def _dot(context: Context, node: Node, x: Array, y: Array) -> Array:
 
 @rule("conv")
 def _conv(context: Context, node: Node, x: Array, kernel: Array) -> Array:
+    """Only batch and feature axes are sharded.
+
+    Along a spatial axis the partitioner may count a product twice (JAX 0.10.2 and 0.12.1).
+    """
     attrs = node.attrs
     x, kernel = operands(node.type.dtype, x, kernel)
-    padding = [(low, high) for low, high in attrs.rows("padding", int)]
-    dilation, order = attrs.each("input_dilation", int), attrs.each("input_permutation", int)
-    if partitioned(context) and max(dilation) > 1 and min(map(min, padding)) < 0:
-        # The partitioner aborts on this as it does in `pad`.
-        config = [(0, 0, 0)] * x.ndim
-        for axis, (low, high), step in zip(order[2:], padding, dilation, strict=True):
-            config[axis] = (low, high, step - 1)
-        x = pad(x, scalar(0, x), config)
-        padding, dilation = [(0, 0)] * len(padding), (1,) * len(dilation)
-    return lax.conv_general_dilated(
-        x,
-        kernel,
+    axes = lax.ConvDimensionNumbers(
+        *(attrs.each(f"{side}_permutation", int) for side in ("input", "kernel", "output"))
+    )
+    result = lax.conv_general_dilated(
+        keep_whole(context, x, tuple(axes.lhs_spec[2:])),
+        keep_whole(context, kernel, tuple(axes.rhs_spec[2:])),
         window_strides=attrs.each("strides", int),
-        padding=padding,
-        lhs_dilation=dilation,
+        padding=[(low, high) for low, high in attrs.rows("padding", int)],
+        lhs_dilation=attrs.each("input_dilation", int),
         rhs_dilation=attrs.each("kernel_dilation", int),
-        dimension_numbers=lax.ConvDimensionNumbers(
-            order,
-            attrs.each("kernel_permutation", int),
-            attrs.each("output_permutation", int),
-        ),
+        dimension_numbers=axes,
         feature_group_count=attrs.get("feature_group_size", int),
         batch_group_count=attrs.get("batch_group_size", int),
         precision=context.precision,
     )
+    return keep_whole(context, result, tuple(axes.out_spec[2:]))
