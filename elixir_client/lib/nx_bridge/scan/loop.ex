@@ -188,8 +188,13 @@ defmodule NxBridge.Scan.Loop do
     integers? = Enum.any?(only(carry ++ xs, wanted), &Nx.Type.integer?(&1.type))
     able = for t <- only(carry, moving), do: integers? or not Nx.Type.integer?(t.type)
     leading = leading(loop, of_stacks, able, Enum.zip_with(able, of_last, &(&1 and &2 != nil)))
-    overrides = place(moving, Enum.map(leading, &{&1})) ++ each(xs, nil)
-    Enum.zip_with(overrides, wanted, &elem(&1 || {&2}, 0))
+
+    of_carry =
+      for {moving?, leading?, wanted?} <- Enum.zip([moving, place(moving, leading), wanted]) do
+        if moving?, do: leading?, else: wanted?
+      end
+
+    of_carry ++ Enum.drop(wanted, length(carry))
   end
 
   defp leading(loop, of_stacks, able, known) do
