@@ -30,11 +30,19 @@ def decode_program(data: bytes | memoryview) -> Program:
             f"the program has format version {version}, and this nx-bridge reads version "
             f"{VERSION}: upgrade nx-bridge",
         )
+    return _program(Fields(_unpack(view[start:]), "the program"))
+
+
+def _unpack(data: memoryview) -> object:
+    """A list over the limit is refused by its header, before any of it is allocated."""
     try:
-        raw = msgpack.unpackb(view[start:], max_array_len=min(len(view), 2 * limits.NODES))
+        return msgpack.unpackb(data, max_array_len=min(len(data), limits.NODES))
+    except msgpack.StackError:
+        raise _too_deep() from None
     except (ValueError, TypeError) as error:
+        if "max_array_len" in str(error) and len(data) > limits.NODES:
+            raise _too_many() from None
         raise _invalid(f"the program is cut short or damaged ({error})") from None
-    return _program(Fields(raw, "the program"))
 
 
 def _program(fields: Fields) -> Program:
@@ -100,9 +108,9 @@ class _GraphReader:
         raw_params, raw_nodes, raw_results = expect_row(raw, 3, "a graph")
         self._nodes += len(expect(raw_nodes, list, "a graph's nodes"))
         if self._nodes > limits.NODES:
-            raise BridgeError(Reason.LIMIT, f"the program has more than {limits.NODES} nodes")
+            raise _too_many()
         if depth > limits.NESTING:
-            raise BridgeError(Reason.LIMIT, f"graphs are nested more than {limits.NESTING} deep")
+            raise _too_deep()
         outer = len(self._visible)
         params = self._define(raw_params)
         nodes = tuple(self._node(node, depth) for node in raw_nodes)
@@ -143,3 +151,19 @@ class _GraphReader:
 
 def _invalid(message: str) -> BridgeError:
     return BridgeError(Reason.BAD_PROGRAM, message)
+
+
+def _too_many() -> BridgeError:
+    return BridgeError(
+        Reason.LIMIT,
+        f"the program has more than {limits.NODES} nodes: use while or scan instead of "
+        "unrolling a loop, or split the function",
+    )
+
+
+def _too_deep() -> BridgeError:
+    return BridgeError(
+        Reason.LIMIT,
+        f"loops, branches and blocks are nested more than {limits.NESTING} deep: flatten them, "
+        "or split the function",
+    )
