@@ -2,4 +2,8 @@ Application.put_env(:nx_bridge, :clients, default: [platform: :cpu, devices: 8])
 Application.put_env(:nx_bridge, :add_backend_on_inspect, false)
 Logger.configure(level: :warning)
 
-ExUnit.start()
+# Tests that need one of these libraries carry its name as a tag.
+libraries = [axon: Axon, scholar: Scholar.Cluster.KMeans, bumblebee: Bumblebee]
+absent = for {tag, module} <- libraries, not Code.ensure_loaded?(module), do: tag
+
+ExUnit.start(exclude: absent)
