@@ -79,6 +79,13 @@ def _arithmetic(context: Context, node: Node, x: Array, y: Array) -> Array:
     return _apply(ARITHMETIC[node.op], node, *operands(node.type.dtype, x, y))
 
 
+@rule("exact_divide")
+def _exact_divide(context: Context, node: Node, *args: Array) -> Array:
+    x, y = (broadcast_to(z, node.type.shape) for z in operands(node.type.dtype, *args))
+    # Where `x` is NaN the divisor doesn't matter. This hides from XLA that it is a broadcast.
+    return lax.div(x, lax.select(lax.ne(x, x), x, y))
+
+
 @rule("integer_pow")
 def _integer_pow(context: Context, node: Node, x: Array) -> Array:
     (base,) = operands(node.type.dtype, x)

@@ -121,6 +121,11 @@ defmodule NxBridge.OperationsTest do
     ])
   end
 
+  test "an eager division by a number is rounded once" do
+    x = Nx.iota({200}, type: :f32, backend: Nx.BinaryBackend)
+    assert_agrees(Nx.divide(Nx.backend_copy(x, NxBridge.Backend), 49), Nx.divide(x, 49), 0)
+  end
+
   test "a large u64 stays large beside a signed type" do
     args = [Nx.tensor([0, 2 ** 63 + 1], type: :u64), Nx.tensor(7)]
     assert_compiles_alike(&{Nx.min(&1, &2), Nx.clip(&1, 1, &2)}, args)

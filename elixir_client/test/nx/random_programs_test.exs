@@ -9,7 +9,7 @@ defmodule NxBridge.RandomProgramsTest do
   @per_compile 20
   @meshes [nil, [a: 2], nil, [a: 2, b: 2], [a: 4], [a: 2, b: 4]]
 
-  @moduletag timeout: 600_000
+  @moduletag capture_log: true, timeout: 600_000
 
   for {indices, batch} <- 1..@count |> Enum.chunk_every(@per_compile) |> Enum.with_index() do
     @tag indices: indices, axes: Enum.at(@meshes, rem(batch, length(@meshes)))

@@ -44,6 +44,11 @@ defmodule NxBridge.Graph.Ops do
 
   def describe(%Nx.Tensor{data: %Expr{op: op, args: args}}), do: describe(op, args)
 
+  # XLA divides by a broadcast value by multiplying with its reciprocal, which may round otherwise.
+  # In an eager op that saves no time, and `Nx.log10(100)` would not be 2.
+  defp describe(:divide, [%{data: %{op: :parameter}}, %{data: %{op: :parameter}}] = args),
+    do: primitive(:exact_divide, args)
+
   defp describe(op, args) when op in @plain, do: primitive(op, args)
 
   defp describe(op, args) when op in @with_options do
