@@ -1,6 +1,7 @@
 """Installs packages from conda-forge into a folder: conda.py FOLDER SPEC..."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -17,3 +18,5 @@ if __name__ == "__main__":
         asyncio.run(install_specs(Path(sys.argv[1]), sys.argv[2:]))
     except Exception as error:  # rattler's errors share no other base class
         sys.exit(f"conda-forge: {error}")
+    # py-rattler 0.30's threads now and then crash the interpreter as it shuts down.
+    os._exit(0)
