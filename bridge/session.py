@@ -9,7 +9,9 @@ import contextlib
 import logging
 import os
 import secrets
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -23,7 +25,17 @@ from bridge.wire import Bytes, Channel, Closed
 
 log = logging.getLogger(__name__)
 
+WAITING_REPLIES = 65_536
+"""How many of one client's replies may be waiting for a device."""
+
 _WAITING_THREADS = 64
+_STACK_BYTES = 64 << 20
+
+
+def allow_deep_graphs() -> None:
+    """Graphs nest, and JAX takes many frames for each level."""
+    sys.setrecursionlimit(20_000)
+    threading.stack_size(_STACK_BYTES)
 
 
 def receive_request(channel: Channel, limit: int = limits.HEAD_BYTES) -> tuple[str, int, Fields]:
@@ -45,6 +57,8 @@ class Session:
         self.client = client
         self.key = secrets.token_hex(16)
         self._waiters = ThreadPoolExecutor(_WAITING_THREADS, "waiter")
+        self.busy: set[Fields] = set()
+        """The requests that are being answered off the main channel's thread."""
 
     def welcome(self) -> dict[str, object]:
         """The answer to the hello."""
@@ -68,10 +82,20 @@ class Session:
             self._waiters.shutdown(wait=False, cancel_futures=True)
             self.client.buffers.clear()
 
+    def abandon(self, cut_main: Callable[[], None]) -> None:
+        """The client is gone. Free what it held now: the main channel may be in an endless loop."""
+        cut_main()
+        self.client.buffers.clear()
+
     def serve_side(self, channel: Channel) -> None:
         with contextlib.suppress(Closed):
             while True:
-                self._serve_aside(channel, *receive_request(channel))
+                op, id_, fields = receive_request(channel)
+                self.busy.add(fields)
+                try:
+                    self._serve_aside(channel, op, id_, fields)
+                finally:
+                    self.busy.discard(fields)
 
     def _serve_in_order(self, channel: Channel, op: str, id_: int, fields: Fields) -> None:
         try:
@@ -80,9 +104,17 @@ class Session:
             self._fail(channel, id_, fields, error)
             return
         if id_ and callable(reply):
-            self._waiters.submit(self._finish, channel, id_, fields, reply)
+            self._defer(channel, id_, fields, reply)
         elif id_ and not callable(reply):
             _send_reply(channel, id_, reply)
+
+    def _defer(self, channel: Channel, id_: int, fields: Fields, later: Later) -> None:
+        if len(self.busy) >= WAITING_REPLIES:
+            message = f"{WAITING_REPLIES} replies are already waiting: make fewer reads at once"
+            send_error(channel, id_, BridgeError(Reason.LIMIT, message))
+            return
+        self.busy.add(fields)
+        self._waiters.submit(self._finish, channel, id_, fields, later)
 
     def _finish(self, channel: Channel, id_: int, fields: Fields, later: Later) -> None:
         with contextlib.suppress(Closed):
@@ -90,6 +122,7 @@ class Session:
                 _send_reply(channel, id_, later())
             except Exception as error:
                 self._fail(channel, id_, fields, error)
+        self.busy.discard(fields)
 
     def _serve_aside(self, channel: Channel, op: str, id_: int, fields: Fields) -> None:
         def ask(value: object, payload: Sequence[Bytes]) -> Fields:

@@ -17,6 +17,9 @@ from bridge.errors import BridgeError, Reason
 VERSION = 1
 """The protocol version, which both sides state in the hello."""
 
+HELLO_BYTES = 4096
+"""All that is read from a connection before it is admitted."""
+
 PREFIX = struct.Struct(">IQ")
 _CHUNK = 1 << 20
 
@@ -25,6 +28,15 @@ Bytes = bytes | memoryview
 
 class Closed(BaseException):
     """The stream ended or lost its framing. No handler can recover, so it isn't an `Exception`."""
+
+
+def check_version(client: int) -> None:
+    if client != VERSION:
+        older = "the client (:nx_bridge)" if client < VERSION else "the server (nx-bridge)"
+        raise BridgeError(
+            Reason.VERSION,
+            f"the client speaks protocol {client} and the server {VERSION}: upgrade {older}",
+        )
 
 
 class Reader(Protocol):

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from bridge.cli import devices
+from bridge.cli import devices, serve
 from bridge.errors import BridgeError
 
 app = typer.Typer(
@@ -13,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(serve.serve)
 app.command()(devices.devices)
 
 

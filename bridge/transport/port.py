@@ -15,13 +15,12 @@ from bridge.errors import BridgeError, Reason
 from bridge.requests import Client
 from bridge.runtime import platform
 from bridge.runtime.settings import Settings
-from bridge.session import Session, receive_request, send_error
+from bridge.session import Session, allow_deep_graphs, receive_request, send_error
 from bridge.transport.side import SideListener
-from bridge.wire import Bytes, Channel, Closed
+from bridge.wire import Bytes, Channel, Closed, check_version
 
 _IN, _OUT = 3, 4
 _PR_SET_PDEATHSIG = 1
-_STACK_BYTES = 64 << 20
 
 
 def main() -> None:
@@ -29,9 +28,7 @@ def main() -> None:
     if sys.platform == "linux":
         # Ends the sidecar with the VM even while native code holds the interpreter.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # Graphs nest, and JAX takes many frames for each level.
-    sys.setrecursionlimit(20_000)
-    threading.stack_size(_STACK_BYTES)
+    allow_deep_graphs()
     for descriptor in (_IN, _OUT):
         os.set_inheritable(descriptor, False)
     with io.BufferedReader(io.FileIO(_IN), 1 << 16) as reader, contextlib.suppress(Closed):
@@ -43,6 +40,7 @@ def main() -> None:
 def _serve(channel: Channel) -> None:
     _, id_, hello = receive_request(channel)
     try:
+        check_version(hello.get("protocol", int))
         session = Session(Client(platform.start(Settings.decode(hello))))
     except Exception as error:
         send_error(channel, id_, BridgeError.of(error, Reason.PLATFORM))

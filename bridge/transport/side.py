@@ -12,10 +12,9 @@ import threading
 
 from bridge.errors import BridgeError
 from bridge.session import Session, receive_request
-from bridge.wire import Channel, Closed
+from bridge.wire import HELLO_BYTES, Channel, Closed
 
 _BUFFER_BYTES = 4 << 20
-_HELLO_BYTES = 4096
 _HELLO_SECONDS = 10
 
 
@@ -51,7 +50,7 @@ class SideListener:
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
             peer.settimeout(_HELLO_SECONDS)
             channel = Channel(reader, peer.sendall)
-            op, id_, fields = receive_request(channel, _HELLO_BYTES)
+            op, id_, fields = receive_request(channel, HELLO_BYTES)
             key = fields.get("key", str).encode()
             if op == "attach" and secrets.compare_digest(key, self._session.key.encode()):
                 peer.settimeout(None)

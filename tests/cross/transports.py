@@ -6,6 +6,7 @@ Each is a context manager that is given a temporary folder, starts what it needs
 
 import contextlib
 
+from tests import servers
 from tests.cross.beam import Transport
 
 
@@ -14,4 +15,19 @@ def port(folder):
     yield Transport("platform: :cpu, devices: 4")
 
 
-TRANSPORTS = [port]
+@contextlib.contextmanager
+def unix(folder):
+    with servers.running("--devices", 4) as server:
+        yield Transport(f'connect: "{server.address}"')
+
+
+@contextlib.contextmanager
+def tls(folder):
+    flags, authority = servers.certificates(folder)
+    with servers.running("--devices", 4, *flags, listen="127.0.0.1:0") as server:
+        yield Transport(
+            f'connect: "{server.address}", tls: [cacertfile: "{authority}"]', servers.ENV
+        )
+
+
+TRANSPORTS = [port, unix, tls]

@@ -2,6 +2,8 @@ defmodule NxBridge.Link.Config do
   @moduledoc false
   # A client's settings, from `config :nx_bridge, clients: [...]`.
 
+  alias NxBridge.Link.Remote
+
   # EXLA's client names work without configuration.
   @built_in [
     default: [],
@@ -11,7 +13,8 @@ defmodule NxBridge.Link.Config do
     tpu: [platform: :tpu]
   ]
 
-  @keys [:platform, :devices, :preallocate, :memory_fraction, :default_device_id, :plugin]
+  @sidecar_keys [:platform, :devices, :preallocate, :memory_fraction, :plugin, :default_device_id]
+  @server_keys [:connect, :token, :tls, :silence_timeout, :default_device_id]
   @platforms [:cpu, :cuda, :rocm, :tpu]
 
   @spec default_name() :: atom()
@@ -24,7 +27,7 @@ defmodule NxBridge.Link.Config do
     case List.keyfind(clients, name, 0) do
       {_name, config} ->
         config
-        |> Keyword.validate!(@keys)
+        |> known!(name)
         |> devices_from_env(name)
         |> Enum.map(&check!(&1, name))
 
@@ -33,6 +36,22 @@ defmodule NxBridge.Link.Config do
               "unknown client #{inspect(name)}: use one of #{inspect(Keyword.keys(clients))}, " <>
                 "or add it under `config :nx_bridge, clients: [...]`"
     end
+  end
+
+  # `Keyword.validate!/2` would print the token.
+  defp known!(config, name) do
+    {keys, kind} =
+      if List.keymember?(config, :connect, 0),
+        do: {@server_keys, "with :connect, whose devices are the server's,"},
+        else: {@sidecar_keys, "without :connect"}
+
+    with [_ | _] = unknown <- Enum.reject(Keyword.keys(config), &(&1 in keys)) do
+      raise ArgumentError,
+            "unknown keys #{inspect(unknown)} for client #{inspect(name)}: " <>
+              "a client #{kind} takes #{inspect(keys)}"
+    end
+
+    config
   end
 
   defp devices_from_env(config, name) do
@@ -53,6 +72,19 @@ defmodule NxBridge.Link.Config do
 
   defp check!({:platform, :host}, _name), do: {:platform, :cpu}
 
+  # Secrets travel as functions, which crash reports don't show.
+  defp check!({key, off}, _name) when key in [:token, :tls] and off in [nil, false],
+    do: {key, nil}
+
+  defp check!({:token, token}, _name) when is_binary(token), do: {:token, fn -> token end}
+  defp check!({:tls, true}, name), do: check!({:tls, []}, name)
+  defp check!({:tls, opts}, _name) when is_list(opts), do: {:tls, fn -> opts end}
+
+  defp check!({key, _secret}, name) when key in [:token, :tls] do
+    expected = if key == :token, do: "a string", else: "true or a keyword list"
+    raise ArgumentError, "expected #{inspect(key)} of client #{inspect(name)} to be #{expected}"
+  end
+
   defp check!({key, value} = setting, name) do
     case expectation(key, value) do
       {true, _expected} ->
@@ -70,5 +102,10 @@ defmodule NxBridge.Link.Config do
   defp expectation(:default_device_id, n), do: {is_integer(n) and n >= 0, "a device id"}
   defp expectation(:preallocate, value), do: {is_boolean(value), "a boolean"}
   defp expectation(:memory_fraction, x), do: {is_number(x) and x > 0 and x <= 1, "in (0, 1]"}
+  defp expectation(:silence_timeout, n), do: {is_integer(n) and n > 0, "milliseconds"}
+
+  defp expectation(:connect, address),
+    do: {Remote.parse(address) != :error, ~s("unix:PATH" or "HOST:PORT")}
+
   defp expectation(:plugin, value), do: {Keyword.keyword?(value), "a keyword list"}
 end

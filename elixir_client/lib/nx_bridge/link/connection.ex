@@ -7,10 +7,9 @@ defmodule NxBridge.Link.Connection do
   use GenServer
 
   alias NxBridge.{Error, Link}
-  alias NxBridge.Link.{Client, Collector, Frame, Pool, Sidecar}
+  alias NxBridge.Link.{Client, Collector, Frame, Pool, Remote, Sidecar}
 
-  @version Mix.Project.config()[:version]
-  @hello_ms 120_000
+  @start_ms 120_000
   @last_words_ms 1_500
 
   @spec open(atom(), keyword()) :: {:ok, Link.t()} | {:error, Error.t()}
@@ -22,15 +21,16 @@ defmodule NxBridge.Link.Connection do
   end
 
   @spec write!(Link.t(), iodata()) :: :ok
-  def write!(link, frame),
-    do: with(:closed <- Sidecar.write(link.transport, frame), do: raise(cause(link)))
+  def write!(link, frame), do: with(:closed <- write(link, frame), do: raise(cause(link)))
+
+  defp write(%{transport: {module, writer}}, frame), do: module.write(writer, frame)
 
   @spec call(Link.t(), atom(), map(), iodata()) :: Frame.outcome()
   def call(link, op, fields, payload) do
     id = System.unique_integer([:positive])
     frame = Frame.request(op, id, fields, payload)
     ref = :erlang.monitor(:process, link.owner, alias: :reply_demonitor)
-    if expect(link, id, ref), do: Sidecar.write(link.transport, frame)
+    if expect(link, id, ref), do: write(link, frame)
 
     receive do
       {^ref, outcome} -> outcome
@@ -58,8 +58,11 @@ defmodule NxBridge.Link.Connection do
     end
   end
 
-  @doc "Gives up on a running call. A device can't be interrupted, so the sidecar is killed."
+  @doc "Gives up on a running call. A device can't be interrupted, so an owner kills its sidecar."
   @spec abandon(Link.t(), String.t()) :: Error.t()
+  def abandon(%{transport: {Remote, _writer}}, why),
+    do: Error.new(:timeout, why <> "; the server goes on running it, and keeps your tensors")
+
   def abandon(link, why) do
     GenServer.cast(link.owner, {:kill, why})
     cause(link)
@@ -73,16 +76,22 @@ defmodule NxBridge.Link.Connection do
   @impl true
   def init([]) do
     Process.flag(:trap_exit, true)
-    {:ok, %{sidecar: nil, link: nil, buffer: <<>>, opening: nil}}
+    {:ok, %{module: nil, transport: nil, link: nil, buffer: <<>>, opening: nil}}
   end
 
   @impl true
   def handle_call({:open, name, config}, from, state) do
-    case Sidecar.start(name, config) do
-      {:ok, sidecar} ->
-        Sidecar.write(sidecar.port, Frame.request(:hello, 1, hello(config), []))
-        Process.send_after(self(), :hello_overdue, @hello_ms)
-        {:noreply, %{state | sidecar: sidecar, opening: {from, name}}}
+    {module, patience} =
+      if config[:connect], do: {Remote, Remote.silence(config)}, else: {Sidecar, @start_ms}
+
+    case module.start(name, config) do
+      {:ok, transport, writer} ->
+        hello = Map.put(module.hello(config), :protocol, Frame.protocol())
+        module.write(writer, Frame.request(:hello, 1, hello, []))
+        Process.send_after(self(), {:hello_overdue, config[:connect] || "the sidecar"}, patience)
+        <<session::59, _::5>> = :crypto.strong_rand_bytes(8)
+        link = %Link{client: name, session: session, owner: self(), transport: {module, writer}}
+        {:noreply, %{state | module: module, transport: transport, opening: {from, link}}}
 
       {:error, error} ->
         {:stop, {:shutdown, error}, state}
@@ -94,17 +103,19 @@ defmodule NxBridge.Link.Connection do
     do: stop(state, :disconnected, "the sidecar was restarted, because " <> why)
 
   @impl true
-  def handle_info(:hello_overdue, %{opening: nil} = state), do: {:noreply, state}
-  def handle_info(:hello_overdue, state), do: stop(state, :startup, "the sidecar did not start")
+  def handle_info({:hello_overdue, _who}, %{opening: nil} = state), do: {:noreply, state}
+
+  def handle_info({:hello_overdue, who}, state),
+    do: stop(state, :startup, "#{who} did not answer the hello in time")
 
   def handle_info({:EXIT, pid, reason}, state) when is_pid(pid) and reason != :normal,
     do: stop(state, :disconnected, Exception.format_exit(reason))
 
   def handle_info(message, state) do
-    case Sidecar.handle(state.sidecar, message) do
+    case state.module.handle(state.transport, message) do
       {:data, data} when state.buffer == <<>> -> deliver(data, state)
       {:data, data} -> deliver(state.buffer <> data, state)
-      {:ok, sidecar} -> {:noreply, %{state | sidecar: sidecar}}
+      {:ok, transport} -> {:noreply, %{state | transport: transport}}
       {:ended, why} -> stop(state, if(state.opening, do: :startup, else: :disconnected), why)
     end
   end
@@ -112,7 +123,7 @@ defmodule NxBridge.Link.Connection do
   @impl true
   def terminate(_reason, state) do
     if state.link, do: Client.withdraw(state.link)
-    if state.sidecar, do: Sidecar.stop(state.sidecar)
+    if state.transport, do: state.module.stop(state.transport)
   end
 
   defp deliver(buffer, state) do
@@ -132,48 +143,31 @@ defmodule NxBridge.Link.Connection do
     end
   end
 
-  defp hello(config) do
-    config
-    |> Keyword.take([:platform, :devices, :preallocate, :memory_fraction, :plugin])
-    |> Map.new(fn
-      {:memory_fraction, fraction} -> {:memory_fraction, fraction / 1}
-      {:plugin, plugin} -> {:plugin, Map.new(plugin)}
-      setting -> setting
-    end)
-    |> Map.put(:protocol, Frame.protocol())
-  end
+  defp welcomed({:ok, %{"key" => key} = welcome, _}, state) do
+    case state.module.welcomed(state.transport, welcome) do
+      {:ok, endpoint} ->
+        {from, link} = state.opening
+        {:ok, pool} = Pool.start_link(endpoint, key)
 
-  defp welcomed({:ok, %{"version" => @version} = welcome, _}, state) do
-    {from, name} = state.opening
-    <<session::59, _::5>> = :crypto.strong_rand_bytes(8)
-    {:ok, pool} = Pool.start_link({:local, welcome["side"]}, welcome["key"])
+        link = %{
+          link
+          | pending: :ets.new(:pending, [:public]),
+            pool: pool,
+            platform: String.to_atom(welcome["platform"]),
+            devices: Enum.map(welcome["devices"], & &1["kind"])
+        }
 
-    link = %Link{
-      client: name,
-      session: session,
-      owner: self(),
-      transport: state.sidecar.port,
-      pending: :ets.new(:pending, [:public]),
-      pool: pool,
-      platform: String.to_atom(welcome["platform"]),
-      devices: Enum.map(welcome["devices"], & &1["kind"])
-    }
+        link = %{link | collector: Collector.start_link(link)}
+        GenServer.reply(from, {:ok, link})
+        deliver(state.buffer, %{state | link: link, opening: nil})
 
-    link = %{link | collector: Collector.start_link(link)}
-    GenServer.reply(from, {:ok, link})
-    deliver(state.buffer, %{state | link: link, opening: nil})
+      error ->
+        welcomed(error, state)
+    end
   end
 
   defp welcomed({:error, error}, state), do: stop(state, error.reason, error.message)
-
-  defp welcomed({_, welcome, _}, state) do
-    stop(
-      state,
-      :version,
-      "the sidecar is version #{welcome["version"]}, but :nx_bridge is #{@version}: " <>
-        "unset NX_BRIDGE_PYTHON, or install the matching nx-bridge there"
-    )
-  end
+  defp welcomed(_other, state), do: stop(state, :startup, "the sidecar's welcome is malformed")
 
   defp stop(state, reason, message), do: {:stop, {:shutdown, Error.new(reason, message)}, state}
 end

@@ -9,10 +9,10 @@ defmodule NxBridge.Link.Pool do
 
   @max_idle 8
 
-  @spec start_link(:inet.local_address(), String.t()) :: GenServer.on_start()
-  def start_link(address, key), do: GenServer.start_link(__MODULE__, {address, key})
+  @spec start_link(Socket.endpoint(), String.t()) :: GenServer.on_start()
+  def start_link(endpoint, key), do: GenServer.start_link(__MODULE__, {endpoint, key})
 
-  @spec checkout(pid()) :: {:ok, reference(), Socket.t()} | :closed
+  @spec checkout(pid()) :: {:ok, reference(), Socket.t()} | {:error, NxBridge.Error.t()} | :closed
   def checkout(pool) do
     GenServer.call(pool, :checkout, :infinity)
   catch
@@ -23,7 +23,7 @@ defmodule NxBridge.Link.Pool do
   def checkin(pool, loan, fate), do: GenServer.cast(pool, {fate, loan})
 
   @impl true
-  def init({address, key}), do: {:ok, %{address: address, key: key, idle: [], lent: %{}}}
+  def init({endpoint, key}), do: {:ok, %{endpoint: endpoint, key: key, idle: [], lent: %{}}}
 
   @impl true
   def handle_call(:checkout, {pid, _}, state) do
@@ -34,13 +34,13 @@ defmodule NxBridge.Link.Pool do
         {:reply, {:ok, loan, socket},
          %{state | idle: idle, lent: Map.put(state.lent, loan, socket)}}
 
-      {_failure, _idle} ->
-        {:reply, :closed, state}
+      {failure, _idle} ->
+        {:reply, failure, state}
     end
   end
 
   defp take(%{idle: [socket | idle]}), do: {{:ok, socket}, idle}
-  defp take(state), do: {Socket.attach(state.address, state.key), []}
+  defp take(state), do: {Socket.attach(state.endpoint, :attach, state.key), []}
 
   @impl true
   def handle_cast({fate, loan}, state) do

@@ -4,22 +4,25 @@ defmodule NxBridge.Link.Sidecar do
   # print to stdout. Erlang then captures no output, so a second port reads it through a FIFO. That
   # also catches what is printed before Python runs and as it aborts.
 
+  @behaviour NxBridge.Link.Transport
+
   require Logger
 
   alias NxBridge.Error
-  alias NxBridge.Link.Python
+  alias NxBridge.Link.{Python, Socket}
 
   defstruct [:name, :port, :os_pid, :log, tail: []]
 
   @type t :: %__MODULE__{}
 
+  @version Mix.Project.config()[:version]
   @tail_lines 20
   @drain_ms 300
 
   @relay ~S(mkfifo -m 600 "$1" && echo ready && exec cat "$1")
   @launch ~S(exec >"$1" 2>&1 </dev/null; rm -f "$1"; shift; exec "$@")
 
-  @spec start(atom(), keyword()) :: {:ok, t()} | {:error, Error.t()}
+  @impl true
   def start(name, config) do
     fifo =
       Path.join(System.tmp_dir!(), "nx_bridge-#{Base.encode16(:crypto.strong_rand_bytes(8))}")
@@ -29,7 +32,7 @@ defmodule NxBridge.Link.Sidecar do
       args = [fifo, python.executable, "-u", "-P", "-m", "bridge.transport.port"]
       port = shell(@launch, args, [:nouse_stdio, :stream, env: env])
       os_pid = with {:os_pid, os_pid} <- Port.info(port, :os_pid), do: os_pid
-      {:ok, %__MODULE__{name: name, port: port, os_pid: os_pid, log: log}}
+      {:ok, %__MODULE__{name: name, port: port, os_pid: os_pid, log: log}, port}
     end
   end
 
@@ -47,8 +50,30 @@ defmodule NxBridge.Link.Sidecar do
     Port.open({:spawn_executable, "/bin/sh"}, [:binary, :exit_status, args: args] ++ opts)
   end
 
-  @doc "Any process may write. It is suspended while the sidecar is behind."
-  @spec write(port(), iodata()) :: :ok | :closed
+  @impl true
+  def hello(config) do
+    config
+    |> Keyword.take([:platform, :devices, :preallocate, :memory_fraction, :plugin])
+    |> Map.new(fn
+      {:memory_fraction, fraction} -> {:memory_fraction, fraction / 1}
+      {:plugin, plugin} -> {:plugin, Map.new(plugin)}
+      setting -> setting
+    end)
+  end
+
+  @impl true
+  def welcomed(_sidecar, %{"version" => @version, "side" => path}), do: {:ok, Socket.local(path)}
+
+  def welcomed(_sidecar, welcome) do
+    {:error,
+     Error.new(
+       :version,
+       "the sidecar is version #{welcome["version"]}, but :nx_bridge is #{@version}: " <>
+         "unset NX_BRIDGE_PYTHON, or install the matching nx-bridge there"
+     )}
+  end
+
+  @impl true
   def write(port, frame) do
     Port.command(port, frame)
     :ok
@@ -56,8 +81,7 @@ defmodule NxBridge.Link.Sidecar do
     ArgumentError -> :closed
   end
 
-  @doc "Interprets a message that the owner received."
-  @spec handle(t(), term()) :: {:data, binary()} | {:ok, t()} | {:ended, String.t()}
+  @impl true
   def handle(%{port: port, log: log} = sidecar, message) do
     case message do
       {^port, {:data, data}} -> {:data, data}
@@ -97,8 +121,8 @@ defmodule NxBridge.Link.Sidecar do
     end
   end
 
-  @doc "Kills the sidecar if it still runs. Closing its port would wait for unwritten frames."
-  @spec stop(t()) :: :ok
+  # Closing the port would wait for unwritten frames, so the sidecar is killed.
+  @impl true
   def stop(%{port: port, os_pid: os_pid}) do
     if Port.info(port), do: :os.cmd(~c"kill -KILL #{os_pid}")
     :ok

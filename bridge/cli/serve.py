@@ -1,0 +1,148 @@
+"""`bridge serve`."""
+
+import contextlib
+import logging
+import os
+import resource
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bridge.cli import options
+from bridge.runtime.settings import cache_dir
+from bridge.transport import address, monitoring
+from bridge.transport.admission import Policy, tls_context
+from bridge.transport.monitoring import event
+
+_DEFAULTS = Policy()
+_STOPS = (signal.SIGTERM, signal.SIGINT)
+
+
+def _option(panel: str, text: str, **settings: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, **settings)
+
+
+def serve(
+    listen: Annotated[
+        str | None,
+        _option(
+            "Access",
+            "By default unix:bridge.sock in $XDG_RUNTIME_DIR, or else in the cache folder.",
+            metavar="unix:PATH|HOST:PORT",
+        ),
+    ] = None,
+    token_file: Annotated[
+        Path | None, _option("Access", "Holds the token, in place of NX_BRIDGE_TOKEN.")
+    ] = None,
+    tls_cert: Annotated[Path | None, _option("Access", "A PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, _option("Access", "Its key, if in another file.")] = None,
+    no_tls: Annotated[
+        bool,
+        typer.Option("--no-tls", help="Allow plain TCP beyond loopback.", rich_help_panel="Access"),
+    ] = False,
+    data_dir: Annotated[
+        Path | None,
+        _option("Access", "The only folder that clients may use.", exists=True, file_okay=False),
+    ] = None,
+    platform: options.PlatformOption = None,
+    devices: options.DevicesOption = None,
+    plugin: options.PluginOption = None,
+    plugin_option: options.PluginOptionsOption = None,
+    max_connections: Annotated[
+        int, _option("Operation", "A client uses two, and one for each slow call.", min=3)
+    ] = _DEFAULTS.max_connections,
+    max_run_seconds: Annotated[
+        float | None, _option("Operation", "Exit if one program runs for longer.", min=0.1)
+    ] = None,
+    drain_seconds: Annotated[
+        float, _option("Operation", "How long SIGTERM waits for calls in progress.", min=0)
+    ] = 30,
+    metrics: Annotated[
+        str | None, _option("Operation", "Serve /health and /metrics.", metavar="HOST:PORT")
+    ] = None,
+) -> None:
+    """Serve devices to Elixir nodes, which reach them with `connect:`."""
+    settings = options.settings(platform, devices, plugin, plugin_option)
+    runtime_dir = Path(os.environ.get("XDG_RUNTIME_DIR") or cache_dir())
+    where = address.parse(listen) if listen else runtime_dir / "bridge.sock"
+    if tls_key and not tls_cert:
+        raise typer.BadParameter("it needs --tls-cert", param_hint="--tls-key")
+    tls = tls_context(tls_cert, tls_key) if tls_cert else None
+    policy = Policy(_token(token_file), tls, data_dir, max_connections)
+    _check_exposure(where, policy, no_tls)
+    listener = address.listen(where)
+    http = address.listen(address.Tcp.parse(metrics)) if metrics else None
+    monitoring.log_as_json()
+    _allow_many_descriptors()
+
+    from bridge.runtime.platform import start
+    from bridge.runtime.watchdog import Watchdog
+    from bridge.session import allow_deep_graphs
+    from bridge.transport.server import Server
+
+    def leave(status: int) -> None:
+        if isinstance(where, Path):
+            where.unlink(missing_ok=True)
+        # A normal exit would wait for whatever the devices are still computing.
+        os._exit(status)
+
+    def overdue() -> None:
+        event("a program ran past --max-run-seconds", logging.ERROR, seconds=max_run_seconds)
+        leave(1)
+
+    allow_deep_graphs()
+    started = start(settings)
+    server = Server(
+        started, policy, Watchdog(max_run_seconds, overdue) if max_run_seconds else None
+    )
+    stopping = threading.Event()
+    for stop in _STOPS:
+        signal.signal(stop, lambda *_: leave(1) if stopping.is_set() else stopping.set())
+    server.start(listener)
+    if http:
+        monitoring.serve_http(http, lambda: not server.draining, server.metrics)
+    event(
+        "listening",
+        address=address.describe(listener),
+        metrics=http and address.describe(http),
+        platform=started.name,
+        devices=len(started.devices),
+    )
+    # A signal may reach any thread, and is handled only once this one wakes.
+    while not stopping.wait(0.2):
+        pass
+    event("draining")
+    event("stopped", drained=server.drain(drain_seconds))
+    leave(0)
+
+
+def _token(file: Path | None) -> str | None:
+    if file is None:
+        return os.environ.get("NX_BRIDGE_TOKEN", "").strip() or None
+    if not (token := file.read_text(errors="replace").strip()):
+        raise typer.BadParameter(f"{file} is empty", param_hint="--token-file")
+    return token
+
+
+def _check_exposure(where: address.Address, policy: Policy, no_tls: bool) -> None:
+    if isinstance(where, Path):
+        return
+    if policy.token is None:
+        raise typer.BadParameter(
+            "TCP needs a token: set NX_BRIDGE_TOKEN, or give --token-file", param_hint="--listen"
+        )
+    if not (policy.tls or no_tls or where.is_loopback()):
+        raise typer.BadParameter(
+            f"{where} is beyond loopback, so it needs TLS: give --tls-cert and --tls-key, or "
+            "--no-tls on a network that you trust",
+            param_hint="--listen",
+        )
+
+
+def _allow_many_descriptors() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
