@@ -3,7 +3,8 @@ Application.put_env(:nx_bridge, :add_backend_on_inspect, false)
 Logger.configure(level: :warning)
 
 # Tests that need one of these libraries carry its name as a tag.
-libraries = [axon: Axon, scholar: Scholar.Cluster.KMeans, bumblebee: Bumblebee]
+libraries = [axon: Axon, scholar: Scholar.Cluster.KMeans, bumblebee: Bumblebee, kino: Kino]
 absent = for {tag, module} <- libraries, not Code.ensure_loaded?(module), do: tag
+for tag <- absent, do: IO.puts("Skipping the tests that need #{tag}, which is not installed")
 
 ExUnit.start(exclude: absent)
