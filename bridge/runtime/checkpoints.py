@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import re
+import secrets
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +29,7 @@ from bridge.graph.types import TensorType
 FORMAT = "nx-bridge-checkpoint"
 VERSION = 1
 MANIFEST = "checkpoint.json"
-_ARRAYS = re.compile(r"arrays-\d+(\.orbax-checkpoint-tmp.*)?")
+_ARRAYS = re.compile(r"arrays-\d+(\.(orbax-checkpoint-tmp|probe-).*)?")
 
 Wanted = Mapping[str, tuple[TensorType, jax.sharding.Sharding]]
 """By name, the tensors that a caller expects in a file, and where each is to go."""
@@ -87,6 +88,11 @@ def save(folder: Path, tensors: Mapping[str, tuple[TensorType, jax.Array]]) -> N
         generation = _on_first_host(begin)
         target = _arrays_folder(folder, generation)
 
+        def probe() -> int:
+            token = secrets.randbits(62)
+            Path(f"{target}.probe-{token}").mkdir()
+            return token
+
         def commit() -> int:
             types = {path: tensor_type for path, (tensor_type, _) in tensors.items()}
             _flush(*target.rglob("*"), target)
@@ -95,6 +101,8 @@ def save(folder: Path, tensors: Mapping[str, tuple[TensorType, jax.Array]]) -> N
             return generation
 
         try:
+            # Hosts with folders of their own would each save a part, and report success.
+            _check_shared(Path(f"{target}.probe-{_on_first_host(probe)}"))
             with orbax.Checkpointer(orbax.PyTreeCheckpointHandler()) as checkpointer:
                 checkpointer.save(target, arrays, force=True)
         except Exception:
@@ -118,6 +126,7 @@ def restore(folder: Path, wanted: Wanted) -> list[jax.Array]:
             return manifest.generation
 
         source = _arrays_folder(folder, _on_first_host(verify))
+        _check_shared(source)
         keys = {path: str(i) for i, path in enumerate(_read_manifest(folder).tensors)}
         targets = {
             keys[path]: orbax.ArrayRestoreArgs(sharding=sharding, global_shape=tensor_type.shape)
@@ -167,22 +176,40 @@ def _reported(action: str) -> Iterator[None]:
         raise BridgeError(cause.reason, f"{action}: {cause.message}") from None
 
 
-def _on_first_host(step: Callable[[], int]) -> int:
-    """Run `step` on one host. All hosts get its result or its error, so none is left waiting."""
+def _on_each_host(step: Callable[[], int]) -> int:
+    """The first host's result. If any host fails, all do, so that none is left waiting."""
     if jax.process_count() == 1:
         return step()
-    outcome: dict[str, Any] = {}
-    if jax.process_index() == 0:
-        try:
-            outcome = {"result": step()}
-        except Exception as error:
-            cause = BridgeError.of(error, Reason.BAD_FILE)
-            outcome = {"reason": cause.reason, "message": cause.message[:1000]}
+    try:
+        outcome: dict[str, Any] = {"result": step()}
+    except Exception as error:
+        cause = BridgeError.of(error, Reason.BAD_FILE)
+        outcome = {"reason": cause.reason, "message": cause.message[:1000]}
     padded = np.frombuffer(json.dumps(outcome).encode().ljust(16384), np.uint8)
-    outcome = json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes())
-    if "reason" in outcome:
-        raise BridgeError(Reason(outcome["reason"]), outcome["message"])
-    return int(outcome["result"])
+    outcomes = [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+    for outcome in outcomes:
+        if "reason" in outcome:
+            raise BridgeError(Reason(outcome["reason"]), outcome["message"])
+    return int(outcomes[0]["result"])
+
+
+def _on_first_host(step: Callable[[], int]) -> int:
+    return _on_each_host(step if jax.process_index() == 0 else lambda: 0)
+
+
+def _check_shared(path: Path) -> None:
+    """Refuse to go on unless every host sees a file that the first one has."""
+
+    def look() -> int:
+        if not path.exists():
+            raise BridgeError(
+                Reason.BAD_FILE,
+                f"host {jax.process_index()} does not see the first host's files there: "
+                "use a folder that all hosts share",
+            )
+        return 0
+
+    _on_each_host(look)
 
 
 def _seen_by_all(array: jax.Array) -> jax.Array:

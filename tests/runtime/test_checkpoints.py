@@ -46,6 +46,7 @@ def test_a_checkpoint_is_restored_onto_another_mesh(tmp_path):
     assert [shard.data.shape for shard in restored.addressable_shards] == [(8, 2), (8, 2)]
 
 
+@jax.enable_x64(True)
 def test_every_type_keeps_its_bits(tmp_path):
     random = np.random.default_rng(0)
     values = {
