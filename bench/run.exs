@@ -8,7 +8,7 @@ end
 wanted? = fn name -> words == [] or String.contains?(String.downcase(name), words) end
 
 Logger.configure(level: :error)
-Nx.default_backend(NxBridge.Backend)
+Nx.global_default_backend(NxBridge.Backend)
 baseline = Bench.Baseline.start()
 [%{kind: kind} | _] = devices = NxBridge.devices()
 

@@ -10,10 +10,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bridge.graph.program import Graph, Node, Program, Value
+from bridge.graph.program import COLLECTIVES, Graph, Node, Program, Value
 from bridge.graph.types import DTYPES, TensorType
 
 TOKEN = TensorType(DTYPES["u32"], ())
+
+FAILED = 0
+"""What the token becomes once a callback has failed."""
 
 
 def callbacks(graph: Graph) -> Iterator[Node]:
@@ -23,6 +26,15 @@ def callbacks(graph: Graph) -> Iterator[Node]:
 
 def has_callbacks(node: Node) -> bool:
     return node.op == "callback" or any(any(callbacks(graph)) for graph in node.graphs)
+
+
+def can_end_early(loop: Node) -> bool:
+    """Whether a loop may stop at a failed token.
+
+    In a region each device has its own, and one that left first would miss the others' collectives.
+    """
+    ops = {node.op for graph in loop.graphs for node in graph.walk()}
+    return "callback" in ops and ops.isdisjoint({"shard_map", *COLLECTIVES})
 
 
 def thread_token(program: Program) -> Program:

@@ -7,6 +7,9 @@ from bridge.fields import Fields
 from bridge.graph.sharding import Mesh, Spec
 from bridge.graph.types import TensorType
 
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute")
+"""The ops in which a region's devices wait for each other."""
+
 
 @dataclass(frozen=True, slots=True)
 class Value:

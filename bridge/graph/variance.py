@@ -12,18 +12,17 @@ from bridge.errors import BridgeError, Reason
 from bridge.fields import Fields
 from bridge.graph.effects import has_callbacks
 from bridge.graph.ports import Role, ports
-from bridge.graph.program import Graph, Node, Program, Value
+from bridge.graph.program import COLLECTIVES, Graph, Node, Program, Value
 from bridge.graph.sharding import Mesh, decode_spec
 
 Axes = frozenset[str]
 
 _AGREEING = ("all_reduce", "all_gather")
-_COLLECTIVES = (*_AGREEING, "reduce_scatter", "all_to_all", "permute")
 
 
 def check_program(program: Program) -> Program:
     """Refuse a region that is unsafe, or return the program with its regions made safe."""
-    if not any(n.op in ("shard_map", "axis_index", *_COLLECTIVES) for n in program.body.walk()):
+    if not any(n.op in ("shard_map", "axis_index", *COLLECTIVES) for n in program.body.walk()):
         return program
     return replace(program, body=_outside(program.body))
 
@@ -31,7 +30,7 @@ def check_program(program: Program) -> Program:
 def _outside(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
-        if node.op in ("axis_index", *_COLLECTIVES):
+        if node.op in ("axis_index", *COLLECTIVES):
             raise BridgeError(Reason.BAD_PROGRAM, f"{node.op} can only be used inside shard_map")
         if node.op == "shard_map":
             node = _Region(node.attrs.decode("mesh", Mesh.decode)).check(node)
@@ -113,7 +112,7 @@ class _Region:
                     self._flow_plain(node)
 
     def _flow_plain(self, node: Node) -> None:
-        if node.op in (*_COLLECTIVES, "axis_index"):
+        if node.op in (*COLLECTIVES, "axis_index"):
             own = self._axes(node)
             for index, output in enumerate(node.outputs):
                 axes = self._of(node.inputs[index : index + 1])
@@ -201,7 +200,7 @@ class _Region:
         """The collectives in `node` whose devices may disagree on a value varying over `axes`."""
         for inner in _within(node) if axes else ():
             # XLA runs a permute as one exchange among all devices, whatever its axes.
-            if inner.op == "permute" or (inner.op in _COLLECTIVES and self._axes(inner) & axes):
+            if inner.op == "permute" or (inner.op in COLLECTIVES and self._axes(inner) & axes):
                 yield inner
 
     def _without_copies(self, node: Node) -> Node:

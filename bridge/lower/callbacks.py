@@ -8,6 +8,7 @@ from jax.experimental import io_callback
 from numpy.typing import NDArray
 
 from bridge.errors import BridgeError, Reason
+from bridge.graph import effects
 from bridge.graph.program import Node
 from bridge.lower.table import Array, Context, rule
 
@@ -24,7 +25,14 @@ def _callback(context: Context, node: Node, *args: Array) -> list[Array]:
 
     def call(*values: Array) -> list[NDArray[Any]]:
         *inputs, token = (np.asarray(value) for value in values)
-        return [*host(int(token), node, inputs), token]
+        outputs = None if token == effects.FAILED else host(int(token), node, inputs)
+        if outputs is None:
+            # Raising would abort the process if the program is sharded (JAX 0.10.2 and 0.12.1).
+            zeros = [np.zeros(shape.shape, shape.dtype) for shape in shapes[:-1]]
+            return [*zeros, np.full_like(token, effects.FAILED)]
+        return [*outputs, token]
 
     shapes = [jax.ShapeDtypeStruct(v.type.shape, v.type.dtype.storage) for v in node.outputs]
-    return list(io_callback(call, shapes, *args))
+    *outputs, token = io_callback(call, shapes, *args)
+    # Changes nothing, but XLA refuses a loop whose body is the bare callback (JAX 0.10.2).
+    return [*outputs, jax.lax.min(token, args[-1])]

@@ -2,6 +2,7 @@
 
 from jax import lax
 
+from bridge.graph import effects
 from bridge.graph.program import Graph, Node
 from bridge.lower.casting import cast
 from bridge.lower.table import Array, Context, rule
@@ -28,6 +29,7 @@ def _cond(context: Context, node: Node, predicate: Array, *args: Array) -> list[
 @rule("while")
 def _while(context: Context, node: Node, *initial: Array) -> list[Array]:
     condition, body = node.graphs
+    can_end_early = effects.can_end_early(node)
 
     def step(carry: list[Array]) -> list[Array]:
         return _as_outputs(node, context.run(body, *carry))
@@ -35,10 +37,14 @@ def _while(context: Context, node: Node, *initial: Array) -> list[Array]:
     def test(carry: list[Array]) -> tuple[Array, list[Array]]:
         # A condition with callbacks also returns the token, which replaces the carry's.
         predicate, *token = context.run(condition, *carry)
-        return _truth(predicate), [*carry[: len(carry) - len(token)], *token]
+        carry = [*carry[: len(carry) - len(token)], *token]
+        if can_end_early:
+            # Its callbacks' answers may be all that would have ended the loop.
+            return _truth(predicate) & (carry[-1] != effects.FAILED), carry
+        return _truth(predicate), carry
 
     carry = _as_outputs(node, list(initial))
-    if any(inner.op == "callback" for inner in condition.walk()):
+    if any(effects.callbacks(condition)):
         # Callbacks cannot run in a loop's own condition, so the body computes it.
         return lax.while_loop(lambda state: state[0], lambda s: test(step(s[1])), test(carry))[1]
     return lax.while_loop(lambda state: test(state)[0], step, carry)

@@ -13,8 +13,8 @@ from bridge.graph.sharding import Mesh
 Array = jax.Array
 JaxMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 
-Host = Callable[[int, Node, Sequence[NDArray[Any]]], Sequence[NDArray[Any]]]
-"""Answers a `callback` node at run time, given the token's value and the node's other inputs."""
+Host = Callable[[int, Node, Sequence[NDArray[Any]]], Sequence[NDArray[Any]] | None]
+"""Answers a `callback` node, given the token's value and its other inputs. None is a failure."""
 
 
 @dataclass(frozen=True, slots=True)

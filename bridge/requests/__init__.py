@@ -3,6 +3,7 @@
 from bridge.requests import (
     checkpoints,
     modules,
+    profiles,
     programs,
     tensors,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "Request",
     "checkpoints",
     "modules",
+    "profiles",
     "programs",
     "tensors",
 ]

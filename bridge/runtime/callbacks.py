@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from bridge.graph.program import Node
@@ -23,7 +22,7 @@ class _Call:
 
 
 _calls: dict[int, _Call] = {}
-_tokens = itertools.count(1)
+_tokens = itertools.count()
 _answering: set[int] = set()
 
 
@@ -35,7 +34,7 @@ def in_hook() -> bool:
 @contextlib.contextmanager
 def routed_to(handler: Handler) -> Iterator[int]:
     """Yield the token for one call. On leaving, raise what the handler raised, if anything."""
-    token = next(_tokens) % 2**32
+    token = next(_tokens) % 2**31 + 1
     call = _calls[token] = _Call(handler)
     try:
         yield token
@@ -45,12 +44,8 @@ def routed_to(handler: Handler) -> Iterator[int]:
             raise call.failure
 
 
-def answer(token: int, node: Node, inputs: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
-    """Run the handler, for one device at a time.
-
-    Raising here aborts the process if the program is sharded (JAX 0.10.2 and 0.12.1). So after
-    a failure the program runs to its end on zeros, and its results are thrown away.
-    """
+def answer(token: int, node: Node, inputs: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]] | None:
+    """Run the handler, for one device at a time. After a failure, no more callbacks run."""
     call = _calls[token]
     with call.lock:
         if call.failure is None:
@@ -63,4 +58,4 @@ def answer(token: int, node: Node, inputs: Sequence[NDArray[Any]]) -> Sequence[N
             finally:
                 if not nested:
                     _answering.discard(threading.get_ident())
-    return [np.zeros(value.type.shape, value.type.dtype.storage) for value in node.outputs[:-1]]
+    return None

@@ -483,6 +483,23 @@ defmodule NxBridge do
     Map.new([:os_pid, :buffers, :bytes, :executables, :compiles], &{&1, stats[to_string(&1)]})
   end
 
+  @doc """
+  Runs a function while the sidecar records what its devices do, and returns the function's result.
+
+  Writes `dir/trace.json.gz`, which [Perfetto](https://ui.perfetto.dev) opens. Each op carries the
+  name of the Elixir function that was compiled, and of its Axon layer if it has one. Call the
+  function once beforehand to keep compiles out of the trace. Takes `:client`.
+
+      iex> dir = Path.join(System.tmp_dir!(), "nx_bridge_profile_\#{System.pid()}")
+      iex> NxBridge.profile(dir, fn -> NxBridge.jit(&Nx.exp/1).(0) end) |> Nx.to_number()
+      1.0
+      iex> File.ls!(dir)
+      ["trace.json.gz"]
+      iex> File.rm_rf!(dir)
+  """
+  @spec profile(Path.t(), (-> result), keyword()) :: result when result: term()
+  def profile(dir, fun, opts \\ []), do: NxBridge.Profile.run(dir, fun, opts)
+
   ## Nx.Defn.Compiler
 
   @impl true

@@ -39,7 +39,11 @@ defmodule NxBridge.HooksTest do
     parent = self()
 
     Map.new([:before, :test, :even, :odd, :after], fn name ->
-      {name, &send(parent, {name, [&1] |> Nx.Defn.Composite.flatten_list() |> hd() |> Nx.to_flat_list()})}
+      {name,
+       &send(
+         parent,
+         {name, [&1] |> Nx.Defn.Composite.flatten_list() |> hd() |> Nx.to_flat_list()}
+       )}
     end)
   end
 
