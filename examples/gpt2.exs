@@ -1,7 +1,8 @@
 # Bumblebee's distilgpt2: logits and greedy generation on one device, then tensor-parallel on
-# four. Needs Bumblebee. Set GPT2_FOLDER to use a copy that is already on disk.
+# four. Run it from a project that depends on :nx_bridge and :bumblebee. Set GPT2_FOLDER to use a
+# copy of the model that is already on disk.
 #
-#     cd elixir_client && NX_BRIDGE_DEVICES=4 mix run ../examples/gpt2.exs
+#     NX_BRIDGE_DEVICES=4 mix run gpt2.exs
 
 Nx.default_backend(NxBridge.Backend)
 Nx.Defn.default_options(compiler: NxBridge)
@@ -19,7 +20,7 @@ logits = Axon.predict(gpt2.model, gpt2.params, inputs).logits[0][-1]
 IO.inspect(Nx.to_number(Nx.argmax(logits)), label: "likeliest next token")
 
 generate = Nx.Defn.jit(Bumblebee.Text.Generation.build_generate(gpt2.model, gpt2.spec, config))
-inputs = Map.put(inputs, "seed", Nx.tensor([0]))
+inputs = Map.put(inputs, "seed", Nx.s64([0]))
 tokens = Nx.to_flat_list(generate.(gpt2.params, inputs).token_ids)
 IO.inspect(tokens, label: "one device")
 

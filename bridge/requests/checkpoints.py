@@ -16,6 +16,10 @@ def _path(request: Request) -> Path:
     return request.client.path(request.fields.get("path", str))
 
 
+def _catalogue(request: Request) -> dict[str, weights.Stored]:
+    return weights.catalogue(Path(request.fields.get("path", str)), request.client.path)
+
+
 def _entries(request: Request) -> list[tuple[str, TensorType, Fields]]:
     entries = request.fields.decode_each(
         "tensors", lambda entry: Fields(entry, "a tensor", Reason.BAD_REQUEST)
@@ -48,13 +52,13 @@ def _restore(request: Request) -> None:
 
 @handles("list_safetensors")
 def _list(request: Request) -> Reply:
-    stored = weights.catalogue(_path(request), request.client.path)
+    stored = _catalogue(request)
     return Reply([[name, tensor.type.encode()] for name, tensor in stored.items()])
 
 
 @handles("load_safetensors")
 def _load(request: Request) -> None:
-    stored, wanted = weights.catalogue(_path(request), request.client.path), _wanted(request)
+    stored, wanted = _catalogue(request), _wanted(request)
     checkpoints.check_wanted({name: tensor.type for name, tensor in stored.items()}, wanted)
     arrays = [stored[name].load(sharding) for name, (_, sharding) in wanted.items()]
     request.client.buffers.store(request.fields.get("out", int), arrays)

@@ -51,14 +51,13 @@ class Stored:
 def catalogue(path: Path, checked: Callable[[str], Path]) -> dict[str, Stored]:
     """The tensors in a file, or in all the files that a Hugging Face `.index.json` names.
 
-    `checked` is the session's path check, which the files that an index names must pass too.
+    `checked` is the session's path check, which the files that an index names must pass too. They
+    lie beside `path` as it was given: in Hugging Face's cache, that is a link to a nameless blob.
     """
-    files = [checked(str(path.parent / n)) for n in _index(path)] if _is_index(path) else [path]
-    return {name: stored for file in files for name, stored in _header(file).items()}
-
-
-def _is_index(path: Path) -> bool:
-    return path.suffix == ".json"
+    files = [path]
+    if path.suffix == ".json":
+        files = [path.parent / name for name in _index(checked(str(path)))]
+    return {name: stored for file in files for name, stored in _header(checked(str(file))).items()}
 
 
 def _index(path: Path) -> list[str]:
