@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from bridge.cli import devices, serve
+from bridge.cli import devices, doctor, explain, export, run, serve
 from bridge.errors import BridgeError
 
 app = typer.Typer(
@@ -15,6 +15,10 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(devices.devices)
+app.command()(run.run)
+app.command()(export.export)
+app.command()(explain.explain)
+app.command()(doctor.doctor)
 
 
 @app.callback()

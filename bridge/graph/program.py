@@ -68,3 +68,7 @@ class Program:
     output_specs: tuple[Spec | None, ...]
     donate: tuple[int, ...] = ()
     precision: str = "default"
+
+    def argument_names(self) -> list[str]:
+        """What messages call each argument."""
+        return [name or f"argument {index + 1}" for index, name in enumerate(self.input_names)]

@@ -1,1 +1,1 @@
-"""StableHLO out and in: export, load and explain."""
+"""Reads StableHLO, whoever wrote it, and describes it in our terms."""

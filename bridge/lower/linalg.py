@@ -19,6 +19,8 @@ from bridge.lower.table import Array, Context, rule
 
 Kernel = Callable[..., Array | Sequence[Array]]
 
+KERNELS: dict[str, Kernel] = {}
+
 _TIE = 1e-3
 """Components of a unit vector that are this close count as equally large."""
 
@@ -27,6 +29,8 @@ def _kernel(op: str) -> Callable[[Kernel], Kernel]:
     """Register `kernel(node, *matrices)`. A portable target runs Nx's expression in its place."""
 
     def register(kernel: Kernel) -> Kernel:
+        KERNELS[op] = kernel
+
         @rule(op)
         def lower(context: Context, node: Node, *args: Array) -> Array | Sequence[Array]:
             if context.target.portable:

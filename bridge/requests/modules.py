@@ -1,13 +1,50 @@
-"""Requests that turn programs into StableHLO and back."""
+"""Requests that export, load and explain programs. Each has a file's bytes as its payload."""
 
-from bridge.hlo.export import export_program
-from bridge.requests.programs import receive_program
+from dataclasses import asdict
+
+from bridge.errors import BridgeError, Reason
+from bridge.hlo.module import read_program
+from bridge.lower.export import Format, export_program
+from bridge.requests.programs import receive_file, receive_program
 from bridge.requests.table import Reply, Request, handles
+from bridge.runtime.explain import explain
+from bridge.runtime.report import render
 
 
 @handles("export")
 def _export(request: Request) -> Reply:
     fields, target = request.fields, request.client.platform.target
-    platform = fields.get("platform", str, target.platform)
-    portable = fields.get("portable", bool, target.portable)
-    return Reply(payload=[export_program(receive_program(request), platform, portable)])
+    format_ = fields.get("format", str)
+    if format_ not in tuple(Format):
+        raise BridgeError(Reason.BAD_REQUEST, f"unknown format {format_!r}")
+    data = export_program(
+        receive_program(request),
+        Format(format_),
+        fields.get("platform", str, target.platform),
+        fields.get("portable", bool, target.portable),
+        target.host if fields.get("hooks", bool, False) else None,
+    )
+    return Reply(payload=[data])
+
+
+@handles("signature")
+def _signature(request: Request) -> Reply:
+    """What a client needs to call the file through the op `module`."""
+    program = read_program(receive_file(request))
+    return Reply(
+        {
+            "mesh": program.mesh and program.mesh.encode(),
+            "inputs": [value.type.encode() for value in program.body.params],
+            "outputs": [value.type.encode() for value in program.body.results],
+            "input_specs": program.input_specs,
+            "output_specs": program.output_specs,
+        }
+    )
+
+
+@handles("explain")
+def _explain(request: Request) -> Reply:
+    fields, program = request.fields, receive_program(request)
+    names = fields.each("result_names", str) if "result_names" in fields else ()
+    explanation = explain(request.client.platform, program, fields.get("device", int, 0), names)
+    return Reply({**asdict(explanation), "text": render(explanation)})

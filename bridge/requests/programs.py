@@ -17,6 +17,10 @@ from bridge.runtime.executable import Executable, compile_program
 
 def receive_program(request: Request) -> Program:
     """Read the payload as a program."""
+    return decode_program(receive_file(request))
+
+
+def receive_file(request: Request) -> bytes:
     size = request.channel.unread
     if size > limits.PROGRAM_BYTES:
         raise BridgeError(
@@ -24,7 +28,7 @@ def receive_program(request: Request) -> Program:
             f"the program has {size} bytes, over the limit of {limits.PROGRAM_BYTES}: "
             "pass large tensors as arguments",
         )
-    return decode_program(request.channel.read(size))
+    return request.channel.read(size)
 
 
 @handles("compile")

@@ -41,6 +41,7 @@ def _store(request: Request, *arrays: jax.Array) -> None:
 def _put(request: Request) -> None:
     type_ = request.fields.decode("type", TensorType.decode)
     sharding = _sharding(request, type_.shape)
+    request.client.platform.require(type_, "the tensor")
     _store(request, transfer.put(receive(request.channel, type_), sharding))
 
 
@@ -49,6 +50,7 @@ def _create(request: Request) -> None:
     """Fill a tensor on the host, which is far cheaper than compiling a program to do it."""
     type_ = request.fields.decode("type", TensorType.decode)
     sharding, shape = _sharding(request, type_.shape), type_.shape
+    request.client.platform.require(type_, "the tensor")
     array = transfer.allocate(shape, type_.dtype.storage)
     match request.fields.get("kind", str):
         case "constant":

@@ -12,7 +12,7 @@ from bridge.errors import BridgeError, Reason
 from bridge.graph.program import Program
 from bridge.graph.sharding import Spec
 from bridge.graph.types import TensorType
-from bridge.lower.prepare import prepare
+from bridge.lower.prepare import Prepared, prepare
 from bridge.runtime import callbacks
 from bridge.runtime.launcher import Launcher
 from bridge.runtime.platform import Platform
@@ -49,30 +49,58 @@ class Executable:
         return results[: len(self.output_specs)]
 
 
+@dataclass(frozen=True, slots=True)
+class Stages:
+    """A program at each step of compiling, and the layouts that its results ended up with."""
+
+    prepared: Prepared
+    lowered: jax.stages.Lowered
+    compiled: jax.stages.Compiled
+    output_specs: tuple[Spec | None, ...]
+
+
 def compile_program(platform: Platform, program: Program, device: int = 0) -> Executable:
     """Compile for the program's mesh, or for `device` if it has none."""
     several = program.mesh is not None and len(program.mesh.devices) > 1
+    stages = compile_stages(platform, program, device, witness=several)
+    return Executable(
+        call=stages.compiled,
+        input_types=tuple(value.type for value in program.body.params),
+        input_shardings=tuple(argument.sharding for argument in stages.prepared.arguments),
+        output_specs=stages.output_specs,
+        donate=program.donate,
+        has_hooks=stages.prepared.has_hooks,
+        launcher=platform.launcher if several else None,
+    )
+
+
+def compile_stages(
+    platform: Platform, program: Program, device: int, witness: bool = False
+) -> Stages:
+    for name, value in zip(program.argument_names(), program.body.params, strict=True):
+        platform.require(value.type, name)
+    if program.mesh and not platform.abilities.optimized_program:
+        # JAX learns the partitioner's choice from it, and otherwise builds broken arrays.
+        program = _replicating(program, program.output_specs)
     placement = None if program.mesh else platform.sharding(device)
     try:
-        prepared = prepare(program, platform.target, placement, witness=several)
-        compiled = prepared.trace().lower().compile()
+        prepared = prepare(program, platform.target, placement, witness=witness)
+        lowered = prepared.trace().lower()
+        compiled = lowered.compile()
     except Exception as error:
         raise BridgeError.of(error, Reason.COMPILE) from error
     specs = _output_specs(program, compiled)
     if program.mesh and None in specs:
-        # The partitioner chose a layout that no spec can say, so replicate those results.
-        whole = [((),) * len(value.type.shape) for value in program.body.results]
-        specs = tuple(w if spec is None else spec for spec, w in zip(specs, whole, strict=True))
-        return compile_program(platform, replace(program, output_specs=specs))
-    return Executable(
-        call=compiled,
-        input_types=tuple(value.type for value in program.body.params),
-        input_shardings=tuple(argument.sharding for argument in prepared.arguments),
-        output_specs=specs,
-        donate=program.donate,
-        has_hooks=prepared.has_hooks,
-        launcher=platform.launcher if several else None,
-    )
+        # The partitioner chose a layout that no spec can say.
+        return compile_stages(platform, _replicating(program, specs), device, witness)
+    return Stages(prepared, lowered, compiled, specs)
+
+
+def _replicating(program: Program, specs: tuple[Spec | None, ...]) -> Program:
+    """The program with these output specs, and its other results replicated."""
+    whole = [((),) * len(value.type.shape) for value in program.body.results]
+    specs = tuple(w if spec is None else spec for spec, w in zip(specs, whole, strict=True))
+    return replace(program, output_specs=specs)
 
 
 def _output_specs(program: Program, compiled: jax.stages.Compiled) -> tuple[Spec | None, ...]:

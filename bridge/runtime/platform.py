@@ -10,10 +10,12 @@ from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from bridge.errors import BridgeError, Reason
 from bridge.graph.sharding import Layout, Mesh
+from bridge.graph.types import TensorType
 from bridge.lower import Target
 from bridge.runtime import callbacks
 from bridge.runtime.launcher import Launcher
-from bridge.runtime.settings import Settings, cache_dir
+from bridge.runtime.plugin import Abilities, holds, load, probe
+from bridge.runtime.settings import PLATFORMS, Settings, cache_dir
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +31,21 @@ _XLA_FLAGS = (
 class Platform:
     """The devices that programs run on. A device's id is its position in `devices`."""
 
-    def __init__(self, name: str, devices: list[jax.Device]) -> None:
+    def __init__(self, name: str, devices: list[jax.Device], disk_cache: bool = False) -> None:
         self.name = name
         self.devices = devices
+        self.disk_cache = disk_cache
+        local = next(d for d in devices if d.process_index == d.client.process_index())
+        self.abilities = Abilities() if name in PLATFORMS else probe(local)
         self.launcher = Launcher()
-        self.target = Target(self.mesh, name, host=callbacks.answer)
+        self.target = Target(
+            self.mesh,
+            # JAX lowers for the platform that a plugin says it is, whatever we call it.
+            name if name in PLATFORMS else local.platform,
+            portable=not self.abilities.linear_algebra,
+            host=callbacks.answer if self.abilities.callbacks else None,
+        )
+        self._holds = functools.cache(functools.partial(holds, local))
         self.sharding = functools.lru_cache(4096)(self._sharding)
 
     def device(self, id_: int) -> jax.Device:
@@ -43,6 +55,15 @@ class Platform:
                 f"there is no device {id_}: the {self.name} platform has {len(self.devices)}",
             )
         return self.devices[id_]
+
+    def require(self, type_: TensorType, what: str) -> None:
+        """Refuse a type that the devices lack. Each is tried once, when it is first used."""
+        if self.name != "cpu" and not self._holds(type_.dtype.storage):
+            raise BridgeError(
+                Reason.UNSUPPORTED,
+                f"{what} is {type_}, and {self.name} devices have no {type_.dtype.name}: "
+                "convert it with Nx.as_type/2 on another backend first",
+            )
 
     def mesh(self, mesh: Mesh) -> jax.sharding.Mesh:
         devices = np.array([self.device(id_) for id_ in mesh.devices])
@@ -63,19 +84,23 @@ class Platform:
 
 def start(settings: Settings) -> Platform:
     """Initialise JAX. A platform that was asked for and is absent is an error."""
-    os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
     if settings.preallocate is not None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = str(settings.preallocate).lower()
     if settings.memory_fraction is not None:
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(settings.memory_fraction)
+    if settings.plugin:
+        # It gets none of our XLA flags, for XLA aborts on one that it does not know. It gets no
+        # disk cache either, whose keys would not tell one build of the library from the next.
+        return Platform(settings.plugin.name, load(settings.plugin))
+    os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
     if settings.devices:
         jax.config.update("jax_num_cpu_devices", settings.devices)
     if settings.platform:
         # Host callbacks need the CPU beside an accelerator.
         jax.config.update("jax_platforms", ",".join(dict.fromkeys([settings.platform, "cpu"])))
-    _use_disk_cache()
+    disk_cache = _use_disk_cache()
     try:
-        devices = jax.devices(settings.platform)
+        devices = jax.devices(settings.platform) if settings.platform else _best_devices()
     except (RuntimeError, AssertionError) as error:
         raise BridgeError(
             Reason.PLATFORM,
@@ -83,11 +108,24 @@ def start(settings: Settings) -> Platform:
             f"`mix nx_bridge.install --accelerator {settings.platform or 'cpu'}` on a machine "
             f"that has its driver, or choose another platform ({error})",
         ) from None
-    name = settings.platform or {"gpu": "cuda"}.get(devices[0].platform, devices[0].platform)
-    return Platform(name, devices)
+    gpu = "rocm" if "rocm" in devices[0].client.platform_version else "cuda"
+    name = settings.platform or {"gpu": gpu}.get(devices[0].platform, devices[0].platform)
+    return Platform(name, devices, disk_cache)
 
 
-def _use_disk_cache() -> None:
+def _best_devices() -> list[jax.Device]:
+    """An accelerator's if one is installed and starts, and otherwise the CPU's."""
+    try:
+        return jax.devices()
+    except RuntimeError as error:
+        if os.environ.get("JAX_PLATFORMS"):
+            raise
+        log.warning("running on the CPU, because an accelerator did not start: %s", error)
+        jax.config.update("jax_platforms", "cpu")
+        return jax.devices("cpu")
+
+
+def _use_disk_cache() -> bool:
     folder = cache_dir() / "executables"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -98,7 +136,8 @@ def _use_disk_cache() -> None:
             raise OSError("it is read-only")
     except OSError as error:
         log.warning("not caching executables in %s (%s): set NX_BRIDGE_CACHE_DIR", folder, error)
-        return
+        return False
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", _DISK_CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.25)
+    return True

@@ -436,6 +436,46 @@ defmodule NxBridge do
   @spec export(function(), list(), Path.t(), keyword()) :: :ok
   defdelegate export(fun, args, path, opts \\ []), to: NxBridge.Export
 
+  @doc """
+  Loads a file, or its contents, as a function of its tensors that gives a tensor or a tuple.
+
+  It takes what `export/4` writes, and StableHLO text, artifacts and `jax.export` files whoever
+  made them, `EXLA.to_mlir_module/3` included. It is checked and compiled at once. The function takes
+  and gives whole tensors, with booleans as `u8`. It can be called inside `defn`, and has no gradient.
+
+      iex> double = NxBridge.load(\"""
+      ...> func.func @main(%x: tensor<2xi32>) -> tensor<2xi32> {
+      ...>   %y = stablehlo.add %x, %x : tensor<2xi32>
+      ...>   return %y : tensor<2xi32>
+      ...> }
+      ...> \""")
+      iex> Nx.to_list(double.(Nx.tensor([1, 2])))
+      [2, 4]
+
+  ## Options
+
+  Those of `jit/2`, and:
+
+    * `:mesh` - for a sharded module, a mesh of the same sizes, to run on its devices. Any other
+      module is partitioned over it, by `:input_shardings`
+    * `:list` - `true` gives a function of one list, whose tensors and containers are flattened in
+      order. A module of more than 128 tensors needs it
+  """
+  @spec load(Path.t() | binary(), keyword()) :: function()
+  defdelegate load(path_or_contents, opts \\ []), to: NxBridge.Loaded
+
+  @doc """
+  Compiles a call without running it, and reports each tensor's sharding, the collectives with
+  their bytes, and the memory per device. It takes templates too, and the options of `jit/2`.
+
+      iex> opts = [mesh: NxBridge.mesh(data: 2), input_shardings: [%{0 => :data}]]
+      iex> explanation = NxBridge.explain(&Nx.sum(&1, axes: [0]), [Nx.template({8, 3}, :f32)], opts)
+      iex> explanation.collectives
+      [%{op: :all_reduce, shapes: "f32[3]", bytes: 12, count: 1, inserted?: true}]
+  """
+  @spec explain(function(), list(), keyword()) :: NxBridge.Explanation.t()
+  defdelegate explain(fun, args, opts \\ []), to: NxBridge.Explanation, as: :of
+
   ## Clients
 
   @doc """

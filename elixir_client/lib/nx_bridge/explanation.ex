@@ -1,0 +1,91 @@
+defmodule NxBridge.Explanation do
+  @moduledoc """
+  What a call costs each device, from `NxBridge.explain/3`. It prints and inspects as a table.
+
+    * `:arguments`, `:results` - for each tensor its `:name`, `:type`, `:spec` (`nil` without a
+      mesh) and the `:bytes` that one device holds
+    * `:collectives` - those of the compiled program, the costliest first. Each has its `:op`, the
+      `:shapes` and `:bytes` of its result on one device, a `:count` of those alike (one in a loop
+      counts once), and `:inserted?`, which tells the partitioner's from those written in a region
+    * `:memory` - bytes on one device: `:arguments`, `:results`, `:temporaries`, `:reused` by
+      donation, and `:total`
+    * `:notes` - why `:collectives` or `:memory` is `nil`, on a platform that does not tell
+  """
+
+  alias Nx.Defn.Composite
+  alias NxBridge.{Compiler, Job, Layout, Link, Options, Paths, Program, Sharding}
+
+  defstruct [:arguments, :results, :collectives, :memory, :notes, :text]
+
+  @type tensor :: %{
+          name: String.t(),
+          type: String.t(),
+          spec: Sharding.spec() | nil,
+          bytes: non_neg_integer()
+        }
+  @type collective :: %{
+          op: atom(),
+          shapes: String.t(),
+          bytes: non_neg_integer(),
+          count: pos_integer(),
+          inserted?: boolean()
+        }
+  @type t :: %__MODULE__{
+          arguments: [tensor()],
+          results: [tensor()],
+          collectives: [collective()] | nil,
+          memory: %{atom() => non_neg_integer()} | nil,
+          notes: [String.t()],
+          text: String.t()
+        }
+
+  @memory [:arguments, :results, :temporaries, :reused, :total]
+
+  @doc false
+  @spec of(function(), list(), keyword()) :: t()
+  def of(fun, args, opts) do
+    Compiler.inspect_call(fun, args, Options.strict!(opts), fn job, layouts ->
+      new(job, Program.build(job, layouts, keep_unused: true))
+    end)
+  end
+
+  defp new(job, %{home: home, trace: %{output: output}} = program) do
+    names = Enum.map(Paths.of(output), &Paths.describe("result", &1))
+    fields = %{device: with({_client, id} <- home, do: id, else: (_ -> nil)), result_names: names}
+    {report, _payload} = Link.aside!(Layout.link!(home), :explain, fields, program.data)
+    tensors = &Enum.zip_with(report[&1], &2, fn wire, like -> tensor(wire, like, home) end)
+
+    %__MODULE__{
+      arguments: tensors.("arguments", Enum.map(Job.leaves(job), & &1.template)),
+      results: tensors.("results", Composite.flatten_list([output])),
+      collectives: report["collectives"] && Enum.map(report["collectives"], &collective/1),
+      memory: report["memory"] && Map.new(@memory, &{&1, report["memory"][to_string(&1)]}),
+      notes: report["notes"],
+      text: report["text"]
+    }
+  end
+
+  defp tensor(wire, like, home) do
+    spec = wire["spec"] && Sharding.public(Sharding.from_wire(home.mesh, wire["spec"]), like).spec
+    %{name: wire["name"], type: wire["type"], spec: spec, bytes: wire["bytes"]}
+  end
+
+  defp collective(wire) do
+    %{
+      op: String.to_atom(wire["op"]),
+      shapes: wire["shapes"],
+      bytes: wire["bytes"],
+      count: wire["count"],
+      inserted?: wire["inserted"]
+    }
+  end
+
+  defimpl String.Chars do
+    def to_string(explanation), do: explanation.text
+  end
+
+  defimpl Inspect do
+    def inspect(explanation, _opts),
+      do: "#NxBridge.Explanation<\n#{String.replace(explanation.text, ~r/^(?=.)/m, "  ")}\n>"
+  end
+end
