@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 WAITING_REPLIES = 65_536
 """How many of one client's replies may be waiting for a device."""
 
+Guard = Callable[[Fields], contextlib.AbstractContextManager[object]]
+"""Surrounds each request on a side channel."""
+
 _WAITING_THREADS = 64
 _STACK_BYTES = 64 << 20
 
@@ -87,13 +90,14 @@ class Session:
         cut_main()
         self.client.buffers.clear()
 
-    def serve_side(self, channel: Channel) -> None:
+    def serve_side(self, channel: Channel, guard: Guard = contextlib.nullcontext) -> None:
         with contextlib.suppress(Closed):
             while True:
                 op, id_, fields = receive_request(channel)
                 self.busy.add(fields)
                 try:
-                    self._serve_aside(channel, op, id_, fields)
+                    with guard(fields):
+                        self._serve_aside(channel, op, id_, fields)
                 finally:
                     self.busy.discard(fields)
 
@@ -146,13 +150,20 @@ class Session:
             # If the caller died meanwhile, its frees have come and gone on the main channel.
             buffers.free([output for output in outputs if output not in buffers.wanted])
             buffers.wanted.difference_update(outputs)
-        _send_reply(channel, id_, reply)
+        try:
+            _send_reply(channel, id_, reply)
+        except Closed:
+            # Its frees may even have come before this thread saw the request.
+            buffers.free(outputs)
+            raise
 
     def _fail(self, channel: Channel, id_: int, fields: Fields, cause: Exception) -> None:
         ran = isinstance(cause, jax.errors.JaxRuntimeError)
         error = BridgeError.of(cause, Reason.EXECUTION if ran else Reason.INTERNAL)
         if error.reason is Reason.INTERNAL:
             log.error("a request failed", exc_info=cause)
+        if error.reason is Reason.OUT_OF_MEMORY:
+            error = self.client.buffers.explain(error)
         if id_:
             send_error(channel, id_, error)
         else:

@@ -119,6 +119,7 @@ def _await(request: Request) -> Reply | Later:
 @handles("free")
 def _free(request: Request) -> None:
     request.client.buffers.free(request.fields.each("ids", int))
+    transfer.release_uploads()
 
 
 @handles("stats")

@@ -8,6 +8,8 @@ import jax
 from bridge.errors import BridgeError, Reason
 from bridge.runtime.executable import Executable
 
+_HOLDS = "This client holds"
+
 
 class Buffers:
     """An id names a tensor, an executable, or the failure of the request that was to make one."""
@@ -56,6 +58,17 @@ class Buffers:
             * array.dtype.itemsize
             * len(array.sharding.device_set)
             for array in [*self.arrays.values(), *self.moved.values()]
+        )
+
+    def explain(self, error: BridgeError) -> BridgeError:
+        """Add what is held to an error of memory, unless it is passing on an earlier one."""
+        if _HOLDS in error.message:
+            return error
+        return BridgeError(
+            error.reason,
+            f"{error.message.rstrip('.')}. {_HOLDS} {len(self.arrays)} tensors of "
+            f"{self.device_bytes() / 2**20:.1f} MiB in all: deallocate or donate what is no longer "
+            "needed, shard over more devices, or use smaller tensors",
         )
 
     def _missing(self, id_: int, what: str) -> BridgeError:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.interpreters.pxla import batched_device_put
+from jax._src.lib import _jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from numpy.typing import NDArray
 
@@ -42,6 +43,11 @@ def put(array: Host, sharding: Sharding) -> jax.Array:
         placed: jax.Array = batched_device_put(aval, sharding, [array], [*sharding.device_set])
         return placed
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def release_uploads() -> None:
+    """JAX (0.10.2, 0.12.1) keeps a freed array's host memory until its next call."""
+    _jax.collect_garbage()
 
 
 def is_ready(array: jax.Array) -> bool:

@@ -1,6 +1,7 @@
 """The private Unix socket on which an owned sidecar takes side channels."""
 
 import contextlib
+import logging
 import os
 import secrets
 import shutil
@@ -9,13 +10,16 @@ import struct
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 
 from bridge.errors import BridgeError
+from bridge.fields import Fields
 from bridge.session import Session, receive_request
 from bridge.wire import HELLO_BYTES, Channel, Closed
 
 _BUFFER_BYTES = 4 << 20
 _HELLO_SECONDS = 10
+_GRACE_SECONDS = 1
 
 
 class SideListener:
@@ -55,7 +59,27 @@ class SideListener:
             if op == "attach" and secrets.compare_digest(key, self._session.key.encode()):
                 peer.settimeout(None)
                 channel.send([id_, "ok", None])
-                self._session.serve_side(channel)
+                self._session.serve_side(channel, _ending_if_overdue)
+
+
+@contextlib.contextmanager
+def _ending_if_overdue(fields: Fields) -> Iterator[None]:
+    """A caller enforces its own timeout, but one that died would leave the devices stuck."""
+    timeout = fields.optional("timeout", int)
+    if timeout is None:
+        yield
+        return
+
+    def end() -> None:
+        logging.error("a call ran past its timeout of %d ms, so the sidecar ends", timeout)
+        os._exit(1)
+
+    timer = threading.Timer(timeout / 1000 + _GRACE_SECONDS, end)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _is_ours(peer: socket.socket) -> bool:

@@ -8,7 +8,9 @@ defmodule NxBridge.Call do
   alias Nx.Defn.Composite
   alias Nx.Tensor, as: T
   alias NxBridge.{Cache, Elements, Hooks, Job, Layout, Link, Options, Plan, Resident, Spmd}
-  alias NxBridge.Link.{Client, Config, Handle}
+  alias NxBridge.Link.{Client, Config, Handle, Memory}
+
+  require Memory
 
   @spec run(Job.t(), [T.t()]) :: Nx.Container.t()
   def run(%Job{options: %{debug: false}} = job, tensors),
@@ -107,6 +109,10 @@ defmodule NxBridge.Call do
       launch(link, plan, options, fields, inline)
     end)
   end
+
+  defp launch(link, %{hooks: {}, donated: nil} = plan, %{timeout: :infinity}, fields, inline)
+       when Memory.is_large(plan.bytes),
+       do: Memory.make!(link, :run, fields, inline)
 
   defp launch(link, %{hooks: {}}, %{timeout: :infinity}, fields, inline),
     do: Link.cast!(link, :run, fields, inline)

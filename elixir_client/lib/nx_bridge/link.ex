@@ -64,6 +64,9 @@ defmodule NxBridge.Link do
   """
   @spec aside!(t(), atom(), map(), iodata(), keyword()) :: reply()
   def aside!(link, op, fields, payload \\ [], opts \\ []) do
+    timeout = opts[:timeout]
+    fields = if is_integer(timeout), do: Map.put(fields, :timeout, timeout), else: fields
+
     case Side.request(link, Frame.request(op, 1, fields, payload), opts) do
       {:raised, kind, reason, stacktrace} -> :erlang.raise(kind, reason, stacktrace)
       outcome -> unwrap!(outcome)

@@ -6,7 +6,7 @@ defmodule NxBridge.Plan do
   alias Nx.Defn.Composite
   alias NxBridge.{Elements, Executable, Job, Layout, Link, Program}
 
-  defstruct [:executable, :steps, :prepare, :donated, :output, :sizes, :reused, :hooks]
+  defstruct [:executable, :steps, :prepare, :donated, :output, :sizes, :bytes, :reused, :hooks]
 
   @typedoc """
   How an argument gets to the program: by its handle, in the call's own frame, or uploaded first.
@@ -24,6 +24,7 @@ defmodule NxBridge.Plan do
           donated: [boolean()] | nil,
           output: Nx.Container.t(),
           sizes: [non_neg_integer()],
+          bytes: non_neg_integer(),
           reused: non_neg_integer(),
           hooks: tuple()
         }
@@ -55,6 +56,7 @@ defmodule NxBridge.Plan do
       donated: if(Enum.any?(donated), do: donated),
       output: output,
       sizes: Enum.reverse(sizes),
+      bytes: Enum.sum(sizes),
       reused:
         Enum.sum(
           for %{donated?: true} = i <- program.inputs, do: Layout.bytes(i.layout, i.leaf.template)

@@ -4,7 +4,9 @@ defmodule NxBridge.Resident do
 
   alias Nx.Tensor, as: T
   alias NxBridge.{Elements, Error, Layout, Link}
-  alias NxBridge.Link.{Client, Handle, Tensors}
+  alias NxBridge.Link.{Client, Handle, Memory, Tensors}
+
+  require Memory
 
   @remote_ms 60_000
 
@@ -24,9 +26,14 @@ defmodule NxBridge.Resident do
   @spec make(T.t(), Layout.t(), atom(), map(), iodata()) :: T.t()
   def make(template, layout, op, fields, payload \\ []) do
     link = Layout.link!(layout)
-    {id, [handle]} = Handle.new(link, [Layout.bytes(layout, template)])
+    bytes = Layout.bytes(layout, template)
+    {id, [handle]} = Handle.new(link, [bytes])
     fields = Map.merge(fields, %{out: id, layout: Layout.to_wire(layout, template)})
-    Link.cast!(link, op, fields, payload)
+
+    if Memory.is_large(bytes),
+      do: Memory.make!(link, op, fields, payload),
+      else: Link.cast!(link, op, fields, payload)
+
     wrap(template, handle, layout)
   end
 

@@ -17,8 +17,17 @@ defmodule Cross.Driver do
     end
   end
 
+  # A crash would also be logged, perhaps in the next scenario's output.
+  defp quietly(module, name) do
+    apply(module, name, [])
+  catch
+    kind, reason ->
+      IO.puts(Exception.format(kind, reason, __STACKTRACE__))
+      exit(:failed)
+  end
+
   defp run(module, name) do
-    {pid, ref} = spawn_monitor(module, name, [])
+    {pid, ref} = spawn_monitor(fn -> quietly(module, name) end)
 
     receive do
       {:DOWN, ^ref, _, _, :normal} ->

@@ -4,6 +4,7 @@ defmodule NxBridge.Link.Collector do
   #
   # The VM can't see device memory, so it has no reason to collect a handle. Callers therefore count
   # the bytes that they allocate, and whoever passes the budget collects its own heap and sweeps.
+  # Garbage in other heaps looks live, so all heaps are collected whenever the live bytes double.
 
   use GenServer
 
@@ -22,6 +23,8 @@ defmodule NxBridge.Link.Collector do
   @min_budget 32 * 1024 * 1024
   # What a handle costs both sides whatever its size, so that tiny tensors are swept too.
   @handle_bytes 4096
+  @min_mark 256 * 1024 * 1024
+  @heaps_ms 1000
   @idle_ms 500
   @frees_a_frame 100_000
 
@@ -58,8 +61,11 @@ defmodule NxBridge.Link.Collector do
     ArgumentError -> reraise Connection.cause(link), __STACKTRACE__
   end
 
-  @doc "Returns once the frees are sent. `:due` skips old handles if they were looked at lately."
-  @spec sweep(Link.t(), :all | :due) :: :ok
+  @doc """
+  Returns once the frees are sent. `:due` skips old handles if they were looked at lately, and
+  `:everywhere` first collects the garbage of every process.
+  """
+  @spec sweep(Link.t(), :due | :all | :everywhere) :: :ok
   def sweep(link, which) do
     GenServer.call(link.collector.pid, {:sweep, which}, :infinity)
   catch
@@ -70,7 +76,7 @@ defmodule NxBridge.Link.Collector do
   @impl true
   def init(link) do
     Process.send_after(self(), :idle, @idle_ms)
-    {:ok, %{link: link, live: 0, old_due: now()}}
+    {:ok, %{link: link, live: 0, mark: @min_mark, old_due: now(), heaps_due: now()}}
   end
 
   @impl true
@@ -84,12 +90,13 @@ defmodule NxBridge.Link.Collector do
   end
 
   defp collect(%{link: %{collector: collector} = link} = state, which, allowance) do
+    heaps? = which == :everywhere or (state.live > state.mark and now() >= state.heaps_due)
+    state = if heaps?, do: collect_heaps(state), else: state
     started = now()
-    old? = which == :all or started >= state.old_due
+    old? = heaps? or which == :all or started >= state.old_due
 
     # Looking at a handle revives it, so a process that ends at once does the looking.
-    {pid, ref} = spawn_monitor(fn -> exit(scan(collector, old?)) end)
-    {:swept, dead, grown, old_done} = receive(do: ({:DOWN, ^ref, _, ^pid, result} -> result))
+    {:swept, dead, grown, old_done} = briefly(fn -> scan(collector, old?) end)
 
     for ids <- Enum.chunk_every(dead, @frees_a_frame), do: Link.cast!(link, :free, %{ids: ids})
     live = state.live + grown
@@ -97,14 +104,38 @@ defmodule NxBridge.Link.Collector do
     if allowance == :refill,
       do: :atomics.put(collector.counters, @allowance, max(@min_budget, div(live, 4)))
 
-    # Old handles get a tenth of the time at most, however many there are.
+    mark = max(@min_mark, 2 * live)
+
     %{
       state
       | live: live,
-        old_due: if(old?, do: started + 10 * (old_done - started), else: state.old_due)
+        mark: if(heaps?, do: mark, else: min(mark, state.mark)),
+        old_due: if(old?, do: next_due(started, old_done), else: state.old_due)
     }
   rescue
     NxBridge.Error -> state
+  end
+
+  # Each kind of slow work gets a tenth of the time at most, however much of it there is.
+  defp next_due(started, done), do: started + 10 * (done - started)
+
+  defp briefly(fun) do
+    {pid, ref} = spawn_monitor(fn -> exit(fun.()) end)
+    receive(do: ({:DOWN, ^ref, _, ^pid, result} -> result))
+  end
+
+  # A process that is inside native code answers late, and is not waited for.
+  defp collect_heaps(state) do
+    started = now()
+
+    briefly(fn ->
+      :timer.kill_after(@heaps_ms)
+      asked = for pid <- Process.list(), do: :erlang.garbage_collect(pid, async: :heap)
+      for :async <- asked, do: receive(do: ({:garbage_collect, :heap, _done?} -> :ok))
+      :normal
+    end)
+
+    %{state | heaps_due: next_due(started, now())}
   end
 
   defp scan(%{young: young, old: old}, old?) do

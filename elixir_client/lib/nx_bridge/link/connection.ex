@@ -34,7 +34,7 @@ defmodule NxBridge.Link.Connection do
 
     receive do
       {^ref, outcome} -> outcome
-      {:DOWN, ^ref, _, _, reason} -> {:error, as_error(reason)}
+      {:DOWN, ^ref, _, _, _reason} -> {:error, last_words(link)}
     end
   end
 
@@ -50,7 +50,7 @@ defmodule NxBridge.Link.Connection do
     ref = Process.monitor(link.owner)
 
     receive do
-      {:DOWN, ^ref, _, _, reason} -> as_error(reason)
+      {:DOWN, ^ref, _, _, _reason} -> last_words(link)
     after
       @last_words_ms ->
         Process.demonitor(ref, [:flush])
@@ -67,6 +67,14 @@ defmodule NxBridge.Link.Connection do
     GenServer.cast(link.owner, {:kill, why})
     cause(link)
     Error.new(:timeout, why <> "; the sidecar was restarted, and its tensors are lost")
+  end
+
+  # A caller that was busy when the connection ended gets no reason from its monitor.
+  defp last_words(%{client: client, session: session}) do
+    case :persistent_term.get({__MODULE__, client}, nil) do
+      {^session, error} -> error
+      _earlier_or_none -> Link.ended()
+    end
   end
 
   defp as_error({:shutdown, %Error{} = error}), do: error
@@ -121,8 +129,12 @@ defmodule NxBridge.Link.Connection do
   end
 
   @impl true
-  def terminate(_reason, state) do
-    if state.link, do: Client.withdraw(state.link)
+  def terminate(reason, state) do
+    if link = state.link do
+      :persistent_term.put({__MODULE__, link.client}, {link.session, as_error(reason)})
+      Client.withdraw(link)
+    end
+
     if state.transport, do: state.module.stop(state.transport)
   end
 

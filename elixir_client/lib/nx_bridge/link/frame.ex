@@ -16,6 +16,16 @@ defmodule NxBridge.Link.Frame do
   @spec request(atom(), non_neg_integer(), map(), iodata()) :: iodata()
   def request(op, id, fields, payload) do
     head = IO.iodata_to_binary(Msgpack.encode([op, id, fields]))
+
+    # The sidecar would end the session, and with it every tensor.
+    if byte_size(head) > @max_head do
+      raise Error.new(
+              :limit,
+              "the #{op} request takes #{byte_size(head)} bytes to describe, over the limit of " <>
+                "#{@max_head}: pass fewer tensors at once"
+            )
+    end
+
     [<<byte_size(head)::32, IO.iodata_length(payload)::64>>, head | payload]
   end
 

@@ -30,10 +30,17 @@ defmodule NxBridge.Link.Msgpack do
   def encode(nil), do: <<0xC0>>
   def encode(false), do: <<0xC2>>
   def encode(true), do: <<0xC3>>
-  def encode(atom) when is_atom(atom), do: encode(Atom.to_string(atom))
+  def encode(atom) when is_atom(atom), do: string(Atom.to_string(atom))
   def encode(x) when is_float(x), do: <<0xCB, x::float-64>>
-  def encode(text) when byte_size(text) < 32, do: [0xA0 + byte_size(text) | text]
-  def encode(text) when is_binary(text), do: [prefix32(0xDB, byte_size(text)) | text]
+
+  def encode(text) when is_binary(text) do
+    # The sidecar could not read the frame, and would end the session.
+    unless String.valid?(text),
+      do: raise(ArgumentError, "expected a name or a path in UTF-8, got: #{inspect(text)}")
+
+    string(text)
+  end
+
   def encode(tuple) when is_tuple(tuple), do: encode(Tuple.to_list(tuple))
   def encode(%Bytes{data: data, encoded?: true}), do: data
   def encode(%Bytes{data: data}), do: [prefix32(0xC6, IO.iodata_length(data)), data]
@@ -42,6 +49,9 @@ defmodule NxBridge.Link.Msgpack do
     pairs = for {key, value} <- Enum.sort(map), do: [encode(key) | encode(value)]
     [prefix(map_size(map), 0x80, 0xDF) | pairs]
   end
+
+  defp string(text) when byte_size(text) < 32, do: [0xA0 + byte_size(text) | text]
+  defp string(text), do: [prefix32(0xDB, byte_size(text)) | text]
 
   defp each([head | tail]), do: [encode(head) | each(tail)]
   defp each([]), do: []

@@ -3,7 +3,7 @@ defmodule NxBridge.Link.Tensors do
   # Uploads and downloads: small ones on the main channel, large ones on a side channel.
 
   alias NxBridge.Link
-  alias NxBridge.Link.Handle
+  alias NxBridge.Link.{Handle, Memory}
 
   @doc "`type` is `[type name, shape]`; `layout` is a device id, or `%{mesh: mesh, spec: spec}`."
   @spec put!(Link.t(), list(), integer() | map(), binary()) :: Handle.t()
@@ -13,7 +13,7 @@ defmodule NxBridge.Link.Tensors do
 
     if byte_size(data) <= Link.inline_bytes(),
       do: Link.cast!(link, :put, fields, data),
-      else: Link.aside!(link, :put, fields, data)
+      else: Memory.retrying(link, fn -> Link.aside!(link, :put, fields, data) end)
 
     handle
   end
@@ -28,7 +28,7 @@ defmodule NxBridge.Link.Tensors do
         Link.call!(link, :read, fields)
       else
         Link.await!(link, [handle.id])
-        Link.aside!(link, :read, fields)
+        Memory.retrying(link, fn -> Link.aside!(link, :read, fields) end)
       end
 
     Handle.keep(handle)

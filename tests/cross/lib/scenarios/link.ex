@@ -143,6 +143,57 @@ defmodule Cross.Link do
     assert peak < 256 * @mib
   end
 
+  scenario "garbage in the heap of an idle process is found once it piles up" do
+    link = link()
+    {fill, x} = {compile(link, Programs.fill(4 * @mib)), put(link, [1])}
+    # This heap is too large to fill, so it is never collected unasked.
+    idle = Process.spawn(fn -> drop_all() end, [:link, min_heap_size: 1_000_000])
+    for _ <- 1..20, do: send(idle, run(link, fill, [x], 16 * @mib))
+    :erlang.garbage_collect()
+    eventually(fn -> stats(link)["bytes"] < 128 * @mib end)
+    send(idle, :stop)
+  end
+
+  defp drop_all, do: receive(do: (message -> message == :stop or drop_all()))
+
+  scenario "a request that the sidecar could not read is refused before it is sent" do
+    link = link()
+    x = put(link, [1])
+    long = :binary.copy("a", 16 * @mib)
+    assert failure(fn -> Link.cast!(link, :stats, %{name: long}) end).reason == :limit
+    assert_raise ArgumentError, ~r/UTF-8/, fn -> Link.call!(link, :stats, %{name: <<255>>}) end
+    assert read(link, x) == [1]
+  end
+
+  scenario "a caller killed in a hook, a compile or a read leaks nothing, and others go on" do
+    link = link()
+    {ask, x} = {compile(link, Programs.ask()), put(link, [5])}
+    before = Map.take(swept(link), ["buffers", "executables"])
+    test = self()
+    stall = fn _, _ -> send(test, :hooked) && Process.sleep(:infinity) end
+
+    hooked = spawn(fn -> run_aside(link, ask, [put(link, [1])], on_callback: stall) end)
+    assert_receive :hooked, 30_000
+    Process.exit(hooked, :kill)
+
+    data = :binary.copy(<<1>>, 4 * @mib)
+
+    for n <- 0..39 do
+      pid =
+        spawn(fn ->
+          if n in [5, 25], do: compile(link, Programs.chain(n))
+          Stream.run(Stream.repeatedly(fn -> read_binary(link, put(link, data), @mib) end))
+        end)
+
+      Process.sleep(rem(n, 10))
+      Process.exit(pid, :kill)
+    end
+
+    assert read(link, run_aside(link, ask, [x], on_callback: fn _, data -> data end)) == [10]
+    eventually(fn -> Map.take(swept(link), ["buffers", "executables"]) == before end)
+    Handle.keep({ask, x})
+  end
+
   scenario "a freed tensor is an error to read" do
     link = link()
     handle = put(link, [1])

@@ -1,0 +1,39 @@
+defmodule NxBridge.Link.Memory do
+  @moduledoc false
+  # When a device runs out of memory, collects every process's garbage and tries once more.
+  #
+  # A request that was only sent can't be repeated: by the time that its failure is read, its inputs
+  # may be freed. So one that allocates much is waited for, which costs little beside filling that
+  # memory. Nor can one that donates or has hooks be repeated.
+
+  alias NxBridge.{Error, Link}
+  alias NxBridge.Link.Collector
+
+  @large 256 * 1024 * 1024
+
+  @doc "Whether a request that allocates this much should go through `make!/4`."
+  defguard is_large(bytes) when bytes >= @large
+
+  @doc "As `NxBridge.Link.cast!/4`, for a request that makes tensors and can be repeated."
+  @spec make!(Link.t(), atom(), map(), iodata()) :: :ok
+  def make!(link, op, %{out: first} = fields, payload) do
+    retrying(link, fn ->
+      Link.call!(link, op, fields, payload)
+      # The CPU allocates when it gets to a program; accelerators do as they take it up.
+      if link.platform == :cpu, do: Link.await!(link, [first]), else: :ok
+    end)
+  end
+
+  @doc "Runs `request`, which waits for its outcome and can be repeated."
+  @spec retrying(Link.t(), (-> result)) :: result when result: term()
+  def retrying(link, request) do
+    request.()
+  rescue
+    error in Error ->
+      # A hook can't wait for frees, which go on the main channel.
+      if error.reason != :out_of_memory or Link.in_hook?(link), do: reraise(error, __STACKTRACE__)
+      Collector.sweep(link, :everywhere)
+      Link.await!(link, [])
+      request.()
+  end
+end
