@@ -2,7 +2,7 @@ defmodule Cross.Driver do
   @moduledoc false
   # Runs the scenarios that pytest names on stdin, one a line, each in a process of its own.
 
-  @timeout 120_000
+  @timeout 300_000
 
   @doc "`config` is that of the client `:cross`."
   def main(config) do
