@@ -1,4 +1,7 @@
-"""The requests that compile, run and export programs, against a real sidecar."""
+"""The requests that compile, run, export and inspect programs, against a real sidecar."""
+
+import gzip
+import json
 
 import numpy as np
 import pytest
@@ -79,6 +82,22 @@ def test_hooks_are_refused_on_the_main_channel(client):
         client.read(*client.run(client.compile(programs.ask()), client.put(X)))
 
 
-def test_an_export_is_stablehlo(client):
-    _, data = client.call("export", [programs.add(2)])
-    assert b"stablehlo.add" in data
+def test_an_export_has_the_programs_signature(client):
+    _, text = client.call("export", [programs.add(2)], format="stablehlo")
+    assert b"stablehlo.add" in text
+    signature, _ = client.call("signature", [text])
+    assert (signature["inputs"], signature["outputs"]) == ([["s32", [2]]] * 2, [["s32", [2]]])
+
+
+def test_explain_gives_each_devices_bytes(client):
+    explanation, _ = client.call("explain", [programs.add(6, **ON_MESH)])
+    assert [argument["bytes"] for argument in explanation["arguments"]] == [3 * 4, 3 * 4]
+
+
+def test_a_profile_records_until_its_callback_is_answered(client):
+    add, x = client.compile(programs.add(2, name="profiled")), client.put(X)
+    with client.aside():
+        client.call("profile")
+        client.read(*client.run(add, x, x))
+        _, trace = client.call("resume")
+    assert "profiled" in str(json.loads(gzip.decompress(trace))["traceEvents"])
