@@ -44,7 +44,9 @@ def export_program(
 
 
 def _abstract_mesh(mesh: Mesh) -> jax.sharding.AbstractMesh:
-    return jax.sharding.AbstractMesh(mesh.sizes, mesh.names)
+    # JAX 0.12.1 would make the axes explicit, and then refuses to reshard on its own.
+    auto = (jax.sharding.AxisType.Auto,) * len(mesh.names)
+    return jax.sharding.AbstractMesh(mesh.sizes, mesh.names, axis_types=auto)
 
 
 def _make_portable(module: ir.Module) -> None:
