@@ -140,6 +140,7 @@ def _in_order(node: Node, x: Array) -> Array:
 
 
 def _apply(function: Binary, node: Node, x: Array, y: Array) -> Array:
-    # lax broadcasts scalars itself, which is cheaper to trace.
-    x, y = (broadcast_to(z, node.type.shape) if z.ndim else z for z in (x, y))
+    # lax broadcasts scalars and axes of size 1 itself, which is cheaper to trace.
+    shape = node.type.shape
+    x, y = (z if z.ndim in (0, len(shape)) else broadcast_to(z, shape) for z in (x, y))
     return function(x, y)

@@ -3,8 +3,9 @@
 from jax import lax
 
 from bridge.graph.program import Node
-from bridge.lower.casting import operands
+from bridge.lower.casting import operands, scalar
 from bridge.lower.partitioner import keep_whole
+from bridge.lower.shapes import pad
 from bridge.lower.table import Array, Context, rule
 
 
@@ -19,25 +20,48 @@ def _dot(context: Context, node: Node, x: Array, y: Array) -> Array:
 
 @rule("conv")
 def _conv(context: Context, node: Node, x: Array, kernel: Array) -> Array:
-    """Only batch and feature axes are sharded.
-
-    Along a spatial axis the partitioner may count a product twice (JAX 0.10.2 and 0.12.1).
-    """
     attrs = node.attrs
     x, kernel = operands(node.type.dtype, x, kernel)
     axes = lax.ConvDimensionNumbers(
         *(attrs.each(f"{side}_permutation", int) for side in ("input", "kernel", "output"))
     )
+    groups = attrs.get("feature_group_size", int), attrs.get("batch_group_size", int)
+    padding = [(low, high) for low, high in attrs.rows("padding", int)]
+    dilation = attrs.each("input_dilation", int)
+    if min(map(min, padding)) < 0:
+        # The CPU's kernel reads past its input when padding is negative (JAX 0.10.2).
+        config = [(0, 0, 0)] * x.ndim
+        for axis, (low, high), step in zip(axes.lhs_spec[2:], padding, dilation, strict=True):
+            config[axis] = (low, high, step - 1)
+        x = pad(x, scalar(0, x), config)
+        padding, dilation = [(0, 0)] * len(padding), (1,) * len(dilation)
+    x_whole, kernel_whole, result_whole = (
+        tuple(axis for role, axis in enumerate(spec) if role not in shardable)
+        for spec, shardable in zip(axes, _shardable(*groups), strict=True)
+    )
     result = lax.conv_general_dilated(
-        keep_whole(context, x, tuple(axes.lhs_spec[2:])),
-        keep_whole(context, kernel, tuple(axes.rhs_spec[2:])),
+        keep_whole(context, x, x_whole),
+        keep_whole(context, kernel, kernel_whole),
         window_strides=attrs.each("strides", int),
-        padding=[(low, high) for low, high in attrs.rows("padding", int)],
-        lhs_dilation=attrs.each("input_dilation", int),
+        padding=padding,
+        lhs_dilation=dilation,
         rhs_dilation=attrs.each("kernel_dilation", int),
         dimension_numbers=axes,
-        feature_group_count=attrs.get("feature_group_size", int),
-        batch_group_count=attrs.get("batch_group_size", int),
+        feature_group_count=groups[0],
+        batch_group_count=groups[1],
         precision=context.precision,
     )
-    return keep_whole(context, result, tuple(axes.out_spec[2:]))
+    return keep_whole(context, result, result_whole)
+
+
+def _shardable(feature_groups: int, batch_groups: int) -> tuple[tuple[int, ...], ...]:
+    """Which of the first two axes of the input, the kernel and the result may be sharded.
+
+    Along a spatial axis the partitioner may count a product twice (JAX 0.10.2 and 0.12.1). Along a
+    grouped one it may mix the groups up, or abort (0.10.2).
+    """
+    if feature_groups > 1:
+        return (0,), (), (0,)
+    if batch_groups > 1:
+        return (1,), (1,), ()
+    return (0, 1), (0, 1), (0, 1)

@@ -100,6 +100,8 @@ def _position_of_extreme(context: Context, node: Node, x: Array) -> Array:
 def _cumulative(context: Context, node: Node, x: Array) -> Array:
     op, axis = node.attrs.get("with", str), node.attrs.get("axis", int)
     reverse = node.attrs.get("reverse", bool)
+    if x.shape[axis] == 1:
+        return x
     if context.target.portable:
         # JAX's form is one window as long as the axis, which only XLA runs in linear time.
         result: Array = lax.associative_scan(ARITHMETIC[op], widen(x), reverse, axis)

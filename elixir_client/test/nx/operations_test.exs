@@ -10,11 +10,18 @@ defmodule NxBridge.OperationsTest do
   for {name, _fun, _args} <- OpFamilies.all() do
     test "#{name} agree with the evaluator, on one device and sharded" do
       {_name, fun, args} = List.keyfind(OpFamilies.all(), unquote(name), 0)
-      expected = evaluate(fun, args)
-      assert_agrees(NxBridge.jit_apply(fun, args), expected)
+      assert_compiles_alike(fun, args)
 
       opts = [mesh: NxBridge.mesh(a: 2, b: 2), input_shardings: Enum.map(args, &even_axes/1)]
-      assert_agrees(NxBridge.jit_apply(fun, args, opts), expected)
+      assert_compiles_alike(fun, args, opts)
+    end
+  end
+
+  test "the rules that steer the partitioner also run inside a region" do
+    for {name, fun, args} <- OpFamilies.all(), name in ~w(contraction fourier windows)a do
+      opts = [mesh: NxBridge.mesh(a: 2), in: Enum.map(args, fn _ -> %{} end), out: %{}]
+      region = &NxBridge.shard_map(fun, Tuple.to_list(&1), opts)
+      assert_agrees(NxBridge.jit_apply(region, [List.to_tuple(args)]), evaluate(fun, args))
     end
   end
 
@@ -135,6 +142,17 @@ defmodule NxBridge.OperationsTest do
     fun = &Nx.conv(&1, &2, strides: 2, padding: [{1, 0}], kernel_dilation: 2)
     opts = [mesh: NxBridge.mesh(a: 2, b: 2), input_shardings: [%{2 => [:b]}, %{1 => [:a]}]]
     assert_compiles_alike(fun, [sample({3, 8, 4}, :f32), sample({2, 8, 2}, :f32)], opts)
+  end
+
+  test "a convolution with negative padding reads only its input" do
+    args = [sample({3, 4, 4}, :f32), sample({2, 4, 2}, :f32)]
+    assert_compiles_alike(&Nx.conv(&1, &2, padding: [{-1, 1}]), args)
+  end
+
+  test "a grouped convolution takes an input that is sharded by group" do
+    args = [sample({2, 2, 2}, :f32), sample({2, 1, 2}, :f32)]
+    opts = [mesh: NxBridge.mesh(a: 2, b: 2), input_shardings: [%{1 => [:a], 2 => [:b]}, %{}]]
+    assert_compiles_alike(&Nx.conv(&1, &2, strides: 2, feature_group_size: 2), args, opts)
   end
 
   test "an integer does not pass through a narrow float on its way to a result" do

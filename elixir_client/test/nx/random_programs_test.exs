@@ -9,7 +9,7 @@ defmodule NxBridge.RandomProgramsTest do
   @per_compile 20
   @meshes [nil, [a: 2], nil, [a: 2, b: 2], [a: 4], [a: 2, b: 4]]
 
-  @moduletag capture_log: true, timeout: 600_000
+  @moduletag timeout: 600_000
 
   for {indices, batch} <- 1..@count |> Enum.chunk_every(@per_compile) |> Enum.with_index() do
     @tag indices: indices, axes: Enum.at(@meshes, rem(batch, length(@meshes)))
@@ -51,7 +51,7 @@ defmodule NxBridge.RandomProgramsTest do
 
     {placed, opts} = place(args, opts)
     fun = &run_all(cases, Tuple.to_list(&1))
-    results = fun |> NxBridge.jit_apply([placed], opts) |> Tuple.to_list()
+    results = fun |> NxBridge.jit_apply([placed], [cache: false] ++ opts) |> Tuple.to_list()
     Enum.flat_map(Enum.zip(cases, results), &compare/1)
   rescue
     error in NxBridge.Error ->

@@ -11,9 +11,14 @@ defmodule NxBridge.Agreement do
     end)
   end
 
-  @doc "Asserts that `fun`, compiled with `opts`, gives what the evaluator gives."
+  @doc """
+  Asserts that `fun`, compiled with `opts`, gives what the evaluator gives.
+
+  Nothing is cached: every kernel that stays loaded takes memory mappings, of which Linux allows a
+  process 65,530.
+  """
   def assert_compiles_alike(fun, args, opts \\ []) do
-    assert_agrees(NxBridge.jit_apply(fun, args, opts), evaluate(fun, args))
+    assert_agrees(NxBridge.jit_apply(fun, args, [cache: false] ++ opts), evaluate(fun, args))
   end
 
   def assert_agrees(actual, expected, tolerance \\ nil) do

@@ -6,7 +6,7 @@ defmodule NxBridge.RandomProgram.Ops do
   import Enum, only: [random: 1]
 
   @families ~w(unary unary binary binary binary select cast shape shape join reduce reduce custom
-               cumulative window pool dot dot conv slice index index sort fourier)a
+               cumulative window pool dot dot conv slice index index sort fourier linalg)a
 
   def draw(x, y), do: op(random(@families), x, y)
 
@@ -135,18 +135,44 @@ defmodule NxBridge.RandomProgram.Ops do
     {"dot #{i} #{j} #{inspect(batch)}", :sums, &Nx.dot(&1, [i], batch, &2, [j], batch)}
   end
 
-  defp op(:conv, %{shape: {_, channels, _}}, _y) do
+  defp op(:conv, x, _y) do
+    {batch, channels, _} =
+      shape = Nx.shape(Nx.reshape(x, {Nx.axis_size(x, 0), Nx.axis_size(x, 1), :auto}))
+
+    {features, batches} = random([{1, 1}, {1, 1}, {channels, 1}, {1, batch}])
+    kernel_shape = {max(2, features * batches), div(channels, features), 2}
+    size = Tuple.product(kernel_shape)
+
+    kernel =
+      &(&1
+        |> Nx.flatten()
+        |> Nx.tile([size])
+        |> Nx.slice([0], [size])
+        |> Nx.reshape(kernel_shape))
+
     opts = [
       strides: random(1..2),
       padding: random([:same, [{random(-1..2), random(-1..2)}]]),
       input_dilation: random([1, 1, 2]),
-      kernel_dilation: random(1..2)
+      kernel_dilation: random(1..2),
+      feature_group_size: features,
+      batch_group_size: batches
     ]
 
-    kernel = &(&1 |> Nx.flatten() |> Nx.tile([4 * channels]) |> Nx.slice([0], [4 * channels]))
+    {"conv #{inspect(opts)}", :sums, &Nx.conv(Nx.reshape(&1, shape), kernel.(&2), opts)}
+  end
 
-    {"conv #{inspect(opts)}", :sums,
-     &Nx.conv(&1, Nx.reshape(kernel.(&2), {2, channels, 2}), opts)}
+  # A heavy diagonal keeps the matrices well conditioned.
+  defp op(:linalg, %{type: {:f, bits}} = x, _y) when bits >= 32 do
+    batch = Enum.drop(Nx.axes(x), -2)
+    eye = fn -> Nx.multiply(Nx.eye(Nx.axis_size(x, -2)), 20) end
+    matrix = &Nx.add(Nx.dot(Nx.sin(&1), [-1], batch, Nx.sin(&1), [-1], batch), eye.())
+
+    random([
+      {"solve", :smooth, &Nx.LinAlg.solve(matrix.(&1), &1)},
+      {"triangular_solve", :smooth, &Nx.LinAlg.triangular_solve(Nx.tril(matrix.(&1)), &1)},
+      {"cholesky", :smooth, &Nx.LinAlg.cholesky(matrix.(&1))}
+    ])
   end
 
   defp op(:slice, x, _y) do
