@@ -60,7 +60,7 @@ class Fields:
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         """One value, or None if it is absent."""
-        return self.get(key, kind) if key in self else None
+        return None if self._values.get(key) is None else self.get(key, kind)
 
     def each(self, key: str, kind: type[T]) -> tuple[T, ...]:
         """A list of values."""

@@ -43,8 +43,11 @@ def allow_deep_graphs() -> None:
 
 def receive_request(channel: Channel, limit: int = limits.HEAD_BYTES) -> tuple[str, int, Fields]:
     """Read a head, `[op, request id, fields]`. Id 0 asks for no reply."""
-    match channel.receive(limit):
-        case [str(op), int(id_), dict(fields)]:
+    head = channel.receive(limit)
+    # Not a `match`, whose class patterns cost as much as the rest of a small request.
+    if type(head) is list and len(head) == 3:
+        op, id_, fields = head
+        if type(op) is str and type(id_) is int and type(fields) is dict:
             return op, id_, Fields(fields, op, Reason.BAD_REQUEST)
     raise Closed("a request is not [op, id, fields]")
 

@@ -16,6 +16,7 @@ from bridge.requests import Client
 from bridge.runtime import platform
 from bridge.runtime.settings import Settings
 from bridge.session import Session, allow_deep_graphs, receive_request, send_error
+from bridge.transport.attentive import AttentiveReader
 from bridge.transport.side import SideListener
 from bridge.wire import Bytes, Channel, Closed, check_version
 
@@ -31,7 +32,7 @@ def main() -> None:
     allow_deep_graphs()
     for descriptor in (_IN, _OUT):
         os.set_inheritable(descriptor, False)
-    with io.BufferedReader(io.FileIO(_IN), 1 << 16) as reader, contextlib.suppress(Closed):
+    with io.BufferedReader(AttentiveReader(_IN), 1 << 16) as reader, contextlib.suppress(Closed):
         _serve(Channel(reader, _write))
     # A normal exit would wait for whatever the devices are still computing.
     os._exit(0)

@@ -19,6 +19,7 @@ defmodule NxBridge.Link.Socket do
   @buffer_bytes 4 * 1024 * 1024
   # The most that `:gen_tcp.recv/3` reads at once, and well under what one send can take.
   @chunk_bytes 64 * 1024 * 1024
+  @packet_bytes 2_000_000_000
   @attach_ms 30_000
 
   @spec local(binary()) :: endpoint()
@@ -136,6 +137,16 @@ defmodule NxBridge.Link.Socket do
 
   defp read(_socket, 0, data), do: {:ok, data}
   defp read(socket, size, <<>>) when size <= @chunk_bytes, do: recv(socket, size, :infinity)
+
+  # Appending chunks would take up to twice the memory. A packet is read straight into a binary of
+  # its size, so a large payload is given a packet's header.
+  defp read({:gen_tcp, socket, _plain}, size, <<>>) when size <= @packet_bytes do
+    with :ok <- :gen_tcp.unrecv(socket, <<size::32>>),
+         :ok <- :inet.setopts(socket, packet: 4),
+         {:ok, data} <- :gen_tcp.recv(socket, 0),
+         :ok <- :inet.setopts(socket, packet: :raw),
+         do: {:ok, data}
+  end
 
   defp read(socket, size, data) do
     with {:ok, chunk} <- recv(socket, min(size, @chunk_bytes), :infinity),
