@@ -15,9 +15,12 @@ ROOT = Path(__file__).resolve().parent.parent
 LOGS = ROOT / ".tools/logs"
 CLIENT = ROOT / "elixir_client"
 
+# The Elixir tests that are run again on the newest JAX: each feature once, and a whole training.
+CORE_TESTS = ["test/nx_bridge_test.exs", "test/demo_test.exs", "test/manual_test.exs"]
+
 # The closing line of pytest and of ExUnit, and the lines in which they name what they left out.
 TOTALS = re.compile(r"\d+ (passed|failed|skipped|errors?)\b.* in \d|\d+ failures?\b|^Result: ")
-SKIPS = re.compile(r"^(SKIPPED|Skipping|Excluding tags)\b")
+SKIPS = re.compile(r"^(SKIPPED|Skipping)\b")
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,20 @@ def stages() -> dict[str, Stage]:
         ),
         "cross": Stage([[sys.executable, *pytest, "tests/cross"]]),
         "python": Stage([[sys.executable, *sidecar]]),
-        "newest": Stage([[str(newest), *sidecar]], env=on_newest, skip=no_newest),
+        "newest": Stage(
+            [[str(newest), *sidecar, "--ignore", "tests/test_install.py"]],
+            env=on_newest,
+            skip=no_newest,
+        ),
+        "newest-elixir": Stage(
+            [["mix", "test", *CORE_TESTS]], CLIENT, on_newest, skip=no_nx or no_newest
+        ),
         "lint": Stage(
             [
                 [str(tools / "ruff"), "check"],
                 [str(tools / "ruff"), "format", "--check"],
                 [str(tools / "mypy")],
-                [str(tools / "lint-imports")],
+                [str(tools / "lint-imports"), "--no-logo"],
             ]
         ),
         "format": Stage([["mix", "format", "--check-formatted"]], CLIENT),
@@ -142,7 +152,7 @@ def main() -> int:
     every = stages()
     parser = argparse.ArgumentParser(prog="scripts/test", description=__doc__)
     parser.add_argument(
-        "stages", nargs="*", help=f"any of {', '.join(every)}; by default all but newest"
+        "stages", nargs="*", help=f"any of {', '.join(every)}; by default all but newest*"
     )
     parser.add_argument("--all", action="store_true", help="also test on the newest JAX")
     parser.add_argument("--jobs", type=int, default=2, help="stages at a time (default: 2)")
