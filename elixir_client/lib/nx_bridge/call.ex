@@ -121,10 +121,14 @@ defmodule NxBridge.Call do
     # Once the inputs are ready, the timeout counts this call alone.
     Link.await!(link, Enum.reject(fields.inputs, &(&1 == 0)))
 
-    Link.aside!(link, :run, Map.put(fields, :wait, true), inline,
-      timeout: options.timeout,
-      on_callback: &Hooks.answer(elem(plan.hooks, &1["index"]), options.hooks, &2)
-    )
+    run = fn ->
+      Link.aside!(link, :run, Map.put(fields, :wait, true), inline,
+        timeout: options.timeout,
+        on_callback: &Hooks.answer(elem(plan.hooks, &1["index"]), options.hooks, &2)
+      )
+    end
+
+    if plan.hooks == {} and plan.donated == nil, do: Memory.retrying(link, run), else: run.()
   end
 
   # The sidecar frees what the program took. What it never read is freed here.

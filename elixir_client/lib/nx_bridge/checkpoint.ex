@@ -9,7 +9,7 @@ defmodule NxBridge.Checkpoint do
 
   alias Nx.Defn.Composite
   alias NxBridge.{Elements, Layout, Link, Options, Paths, Placement, Resident, Rules, Spmd}
-  alias NxBridge.Link.{Config, Handle}
+  alias NxBridge.Link.{Config, Handle, Memory}
 
   @doc """
   Saves a tensor or a container in `folder`, and returns once it is on disk.
@@ -127,7 +127,7 @@ defmodule NxBridge.Checkpoint do
           do: %{name: name, type: Elements.type(tensor), layout: Layout.to_wire(layout, tensor)}
 
     fields = %{path: path(link, path), tensors: entries, out: first, count: length(handles)}
-    Link.aside!(link, op, fields)
+    Memory.retrying(link, fn -> Link.aside!(link, op, fields) end)
 
     {result, []} =
       Composite.traverse(template, Enum.zip([tensors, handles, layouts]), fn

@@ -5,8 +5,8 @@ defmodule NxBridge.FaultsTest do
 
   import Nx.Defn
 
-  alias NxBridge.{Collective, Error}
-  alias NxBridge.Link.Client
+  alias NxBridge.{Collective, Error, Link}
+  alias NxBridge.Link.{Client, Collector}
 
   @moduletag timeout: 300_000
   @backend {NxBridge.Backend, client: :faults}
@@ -52,7 +52,7 @@ defmodule NxBridge.FaultsTest do
   @tag skip: System.find_executable("prlimit") == nil && "needs Linux's prlimit"
   test "out of memory is an error with the sizes, and other tensors stay" do
     # Without a limit, a machine that grants 1 TiB would really be filled.
-    {_, 0} = System.cmd("prlimit", ["--pid=#{NxBridge.stats(:faults).os_pid}", "--as=#{2 ** 39}"])
+    limit_memory(2 ** 39)
     {kept, side} = {tensor([1, 2]), 2 ** 19}
     x = Nx.iota({side - 1}, backend: @backend)
     outer = &Nx.add(Nx.new_axis(&1, 0), Nx.new_axis(&1, 1))
@@ -70,6 +70,30 @@ defmodule NxBridge.FaultsTest do
     end
 
     assert Nx.to_list(Nx.add(kept, kept)) == [2, 4]
+  end
+
+  @tag skip: System.find_executable("prlimit") == nil && "needs Linux's prlimit"
+  test "a call is tried again once another process's garbage is freed" do
+    {x, size} = {tensor(7), 80 * 2 ** 20}
+    fill = &Nx.broadcast(&1, {size})
+    first = &(&1.(x) |> Nx.to_binary(limit: 1) |> Nx.from_binary(:s32) |> Nx.to_list())
+
+    for call <- [fill, NxBridge.jit(fill, timeout: 60_000)] do
+      {:ok, idle} = Agent.start_link(fn -> NxBridge.await(call.(x)) end)
+      Collector.sweep(Link.fetch!(:faults), :everywhere)
+      limit_memory(3 * size)
+      Agent.update(idle, fn _ -> nil end)
+      assert Task.await(Task.async(fn -> first.(call) end), :infinity) == [7]
+      assert NxBridge.stats(:faults).bytes < size
+      limit_memory(2 ** 39)
+    end
+  end
+
+  defp limit_memory(room) do
+    pid = NxBridge.stats(:faults).os_pid
+    [_, kib] = Regex.run(~r/VmSize:\s+(\d+)/, File.read!("/proc/#{pid}/status"))
+    bytes = 1024 * String.to_integer(kib) + room
+    {_, 0} = System.cmd("prlimit", ["--pid=#{pid}", "--as=#{bytes}:unlimited"])
   end
 
   test "200 callers with collectives all get their own answers" do

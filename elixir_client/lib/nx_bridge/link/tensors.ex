@@ -24,12 +24,14 @@ defmodule NxBridge.Link.Tensors do
     fields = %{id: handle.id, limit: count}
 
     {_value, data} =
-      if bytes <= Link.inline_bytes() do
-        Link.call!(link, :read, fields)
-      else
-        Link.await!(link, [handle.id])
-        Memory.retrying(link, fn -> Link.aside!(link, :read, fields) end)
-      end
+      Memory.retrying(link, fn ->
+        if bytes <= Link.inline_bytes() do
+          Link.call!(link, :read, fields)
+        else
+          Link.await!(link, [handle.id])
+          Link.aside!(link, :read, fields)
+        end
+      end)
 
     Handle.keep(handle)
     data
