@@ -79,10 +79,11 @@ defmodule NxBridge.MixProject do
 
   defp docs do
     root = if File.exists?("README.md"), do: ".", else: ".."
+    pages = ~w(README.md docs/*.{md,livemd} CONTRIBUTING.md LICENSE)
 
     [
       main: "readme",
-      extras: Path.wildcard("#{root}/{README.md,docs/*.md,docs/*.livemd,CONTRIBUTING.md}"),
+      extras: Enum.flat_map(pages, &Path.wildcard(Path.join(root, &1))),
       groups_for_extras: [Guides: ~r"docs/"]
     ]
   end
