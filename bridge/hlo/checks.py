@@ -17,7 +17,7 @@ _GROUPS = ("replica_groups", "source_target_pairs")
 def check_module(module: ir.Module) -> None:
     if _count(module, "mhlo.num_replicas") > 1:
         raise _per_device("it is for several replicas")
-    has_regions, crossing, types = False, None, set()
+    has_regions, crossing, types = False, None, set[ir.Type]()
     for operation in operations(module):
         name, target = operation.name, call_target(operation)
         if name.partition(".")[2] in _HOST_OPS or "callback" in target:
@@ -28,7 +28,7 @@ def check_module(module: ir.Module) -> None:
             )
         if target == "SPMDFullToShardShape":
             raise _per_device("it has a manual section in GSPMD's form")
-        has_regions |= name == "sdy.manual_computation"
+        has_regions |= name == "sdy.manual_computation" or target == "xla.sdy.LocalToGlobalShape"
         if _crosses_devices(operation):
             crossing = name
         types.update(result.type for result in operation.results)

@@ -84,6 +84,8 @@ def _bytecode(data: bytes) -> ir.Module:
     if _numbers(theirs)[0] > _numbers(ours)[0]:
         raise too_new
     try:
+        # Parsing raises what the deserializer would print to the standard error.
+        ir.Module.parse(data)
         # A newer minor version is readable unless it uses what is new in it.
         module: ir.Module = deserialize_portable_artifact(data, ir.Context.current)
         module.operation.verify()

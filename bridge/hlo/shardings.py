@@ -1,21 +1,25 @@
 """Shardy's attributes as our meshes and specs. What no spec can say is left to the partitioner."""
 
+import itertools
 import math
 from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
+from bridge import limits
 from bridge.graph.sharding import Mesh, Spec
 from bridge.hlo.parse import call_target, operations, run_passes
+
+_FRONTEND = "mhlo.frontend_attributes"
 
 
 def normalise_shardings(module: ir.Module) -> None:
     """Leave only Shardy's own form, with every mesh under a name."""
     attributes = module.operation.attributes
-    frontend = "mhlo.frontend_attributes"
-    if frontend in attributes and "xla.sdy.meshes" in str(attributes[frontend]):
+    if _FRONTEND in attributes and "xla.sdy.meshes" in str(attributes[_FRONTEND]):
         run_passes(module, "xla-sdy-round-trip-import-shardy-attrs")
+        _spell_out_meshes(module)
     run_passes(module, "sdy-lift-inlined-meshes")
     # GSPMD's annotations are hints that change no value, and cannot be mixed with Shardy's.
     for operation in list(operations(module)):
@@ -24,6 +28,28 @@ def normalise_shardings(module: ir.Module) -> None:
             operation.erase()
         elif "mhlo.sharding" in operation.attributes:
             del operation.attributes["mhlo.sharding"]
+
+
+def _spell_out_meshes(module: ir.Module) -> None:
+    """An artifact without Shardy's dialect keeps its regions' shardings in strings.
+
+    XLA reads those itself, by which time the meshes that they name may have been renamed.
+    """
+    spelled = {
+        f"<{ir.FlatSymbolRefAttr.get(op.attributes['sym_name'].value)},": (
+            f"<{str(op.attributes['mesh']).removeprefix('#sdy.')},"
+        )
+        for op in operations(module)
+        if op.name == "sdy.mesh"
+    }
+    for operation in operations(module):
+        if call_target(operation).startswith("xla.sdy.") and _FRONTEND in operation.attributes:
+            strings = {each.name: each.attr.value for each in operation.attributes[_FRONTEND]}
+            for key, (name, mesh) in itertools.product(strings, spelled.items()):
+                strings[key] = strings[key].replace(name, mesh)
+            operation.attributes[_FRONTEND] = ir.DictAttr.get(
+                {key: ir.StringAttr.get(text) for key, text in strings.items()}
+            )
 
 
 def meshes(module: ir.Module) -> dict[str, Mesh]:
@@ -35,8 +61,8 @@ def meshes(module: ir.Module) -> dict[str, Mesh]:
             axes = [sdy.MeshAxisAttr(a) for a in sdy.MeshAttr(operation.attributes["mesh"]).axes]
             if axes:
                 count = math.prod(axis.size for axis in axes)
-                # Decoding checks the size, so the list of ids must not be built unbounded.
-                devices = list(range(min(count, 1 << 20)))
+                # Decoding refuses a mesh over the limit.
+                devices = list(range(min(count, limits.MESH_DEVICES + 1)))
                 wire = {"axes": [[axis.name, axis.size] for axis in axes], "devices": devices}
                 found[operation.attributes["sym_name"].value] = Mesh.decode(wire)
     return found

@@ -11,7 +11,7 @@ from bridge.graph.program import Program
 from bridge.graph.sharding import Mesh
 from bridge.hlo.parse import call_target, operations, run_passes
 from bridge.lower.prepare import Prepared, prepare
-from bridge.lower.table import Host, Target
+from bridge.lower.table import Target
 
 
 class Format(StrEnum):
@@ -20,17 +20,19 @@ class Format(StrEnum):
     JAX = "jax"
 
 
-def export_program(
-    program: Program, format_: Format, platform: str, portable: bool, host: Host | None = None
-) -> bytes:
-    """The file's bytes. `host` lets hooks be shown, in a module that is only to be read."""
+def abstract_target(platform: str, portable: bool = False) -> Target:
+    """For a platform that need not be here, with meshes of any size. It refuses hooks."""
+    return Target(_abstract_mesh, platform, portable)
+
+
+def export_program(program: Program, format_: Format, target: Target) -> bytes:
     try:
-        prepared = prepare(program, Target(_abstract_mesh, platform, portable, host))
-        lowered = prepared.trace().lower(lowering_platforms=(platform,))
+        prepared = prepare(program, target)
+        lowered = prepared.trace().lower(lowering_platforms=(target.platform,))
         module = lowered.compiler_ir()
         assert isinstance(module, ir.Module)
         with module.context:
-            if portable:
+            if target.portable:
                 _make_portable(module)
             match format_:
                 case Format.STABLEHLO:
@@ -38,15 +40,15 @@ def export_program(
                 case Format.ARTIFACT:
                     return _artifact(module)
                 case Format.JAX:
-                    return _exported(prepared, platform)
+                    return _exported(prepared, target.platform)
     except Exception as error:
         raise BridgeError.of(error, Reason.COMPILE) from error
 
 
 def _abstract_mesh(mesh: Mesh) -> jax.sharding.AbstractMesh:
-    # JAX 0.12.1 would make the axes explicit, and then refuses to reshard on its own.
-    auto = (jax.sharding.AxisType.Auto,) * len(mesh.names)
-    return jax.sharding.AbstractMesh(mesh.sizes, mesh.names, axis_types=auto)
+    # JAX 0.12.1 would make the axes Explicit, on which plain ops raise.
+    automatic = (jax.sharding.AxisType.Auto,) * len(mesh.names)
+    return jax.sharding.AbstractMesh(mesh.sizes, mesh.names, automatic)
 
 
 def _make_portable(module: ir.Module) -> None:
@@ -65,7 +67,7 @@ def _artifact(module: ir.Module) -> bytes:
     run_passes(module, "strip-debuginfo")
     oldest_reader = stablehlo.StablehloCompatibilityRequirement.WEEK_12
     version = stablehlo.get_version_from_compatibility_requirement(oldest_reader)
-    return serialize_portable_artifact(module, version, use_mixed_serialization=True)
+    return bytes(serialize_portable_artifact(module, version, use_mixed_serialization=True))
 
 
 def _exported(prepared: Prepared, platform: str) -> bytes:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from bridge.errors import BridgeError, Reason
 from bridge.hlo.module import read_program
-from bridge.lower.export import Format, export_program
+from bridge.lower.export import Format, abstract_target, export_program
 from bridge.requests.programs import receive_file, receive_program
 from bridge.requests.table import Reply, Request, handles
 from bridge.runtime.explain import explain
@@ -17,14 +17,11 @@ def _export(request: Request) -> Reply:
     format_ = fields.get("format", str)
     if format_ not in tuple(Format):
         raise BridgeError(Reason.BAD_REQUEST, f"unknown format {format_!r}")
-    data = export_program(
-        receive_program(request),
-        Format(format_),
-        fields.get("platform", str, target.platform),
-        fields.get("portable", bool, target.portable),
-        target.host if fields.get("hooks", bool, False) else None,
-    )
-    return Reply(payload=[data])
+    # Hooks can only be shown, and JAX needs real devices to lower them.
+    if not fields.get("hooks", bool, False):
+        platform = fields.get("platform", str, target.platform)
+        target = abstract_target(platform, fields.get("portable", bool, target.portable))
+    return Reply(payload=[export_program(receive_program(request), Format(format_), target)])
 
 
 @handles("signature")

@@ -1,6 +1,6 @@
 // A PJRT plugin that only compiles and runs, as one without XLA inside would. It passes every call
 // to the library at INNER_PLUGIN, except those that look into an executable or save one. It also
-// lacks f64.
+// lacks f64, and takes at most one option.
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -40,6 +40,10 @@ static PJRT_Error *from_host(PJRT_Client_BufferFromHostBuffer_Args *args) {
   return args->type == PJRT_Buffer_Type_F64 ? OURS : inner->PJRT_Client_BufferFromHostBuffer(args);
 }
 
+static PJRT_Error *create(PJRT_Client_Create_Args *args) {
+  return args->num_options > 1 ? OURS : inner->PJRT_Client_Create(args);
+}
+
 const PJRT_Api *GetPjrtApi(void) {
   if (api) return api;
   void *library = dlopen(INNER_PLUGIN, RTLD_NOW);
@@ -49,6 +53,7 @@ const PJRT_Api *GetPjrtApi(void) {
   api->PJRT_Error_Destroy = error_destroy;
   api->PJRT_Error_Message = error_message;
   api->PJRT_Error_GetCode = error_code;
+  api->PJRT_Client_Create = create;
   api->PJRT_Client_BufferFromHostBuffer = from_host;
   api->PJRT_Executable_OptimizedProgram = (PJRT_Executable_OptimizedProgram *)refuse;
   api->PJRT_Executable_GetCostAnalysis = (PJRT_Executable_GetCostAnalysis *)refuse;

@@ -71,6 +71,9 @@ defmodule NxBridge.Executable do
       %{module: Nx.Defn.Compiler, env: env} ->
         for inner <- env, is_function(inner), do: origin(inner)
 
+      %{module: NxBridge.Loaded} ->
+        :erlang.phash2(fun)
+
       %{module: :erl_eval, env: [env]} ->
         :erlang.phash2(elem(env, tuple_size(env) - 1))
 

@@ -30,9 +30,10 @@ defmodule NxBridge.Export do
   @spec to_mlir_module(function(), list(), keyword()) :: map()
   def to_mlir_module(fun, args, opts) do
     {program, choices} = build(fun, args, opts, [:platform, :portable])
+    hooks? = program.trace.hooks != {} and choices == %{}
 
     %{
-      mlir_module: lower!(program, Map.merge(choices, %{format: :stablehlo, hooks: true})),
+      mlir_module: lower!(program, Map.merge(choices, %{format: :stablehlo, hooks: hooks?})),
       output_container: program.trace.output,
       used_inputs: MapSet.new(program.trace.used)
     }

@@ -107,5 +107,12 @@ defmodule NxBridge.Link.Config do
   defp expectation(:connect, address),
     do: {Remote.parse(address) != :error, ~s("unix:PATH" or "HOST:PORT")}
 
-  defp expectation(:plugin, value), do: {Keyword.keyword?(value), "a keyword list"}
+  defp expectation(:plugin, value) do
+    valid? =
+      Keyword.keyword?(value) and
+        (Keyword.keys(value) -- [:options]) in [[:name, :path], [:path, :name]] and
+        (is_map(value[:options]) or Keyword.keyword?(value[:options] || []))
+
+    {valid?, "[name: name, path: path], with a map of :options if it takes any"}
+  end
 end

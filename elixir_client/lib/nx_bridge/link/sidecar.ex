@@ -56,7 +56,7 @@ defmodule NxBridge.Link.Sidecar do
     |> Keyword.take([:platform, :devices, :preallocate, :memory_fraction, :plugin])
     |> Map.new(fn
       {:memory_fraction, fraction} -> {:memory_fraction, fraction / 1}
-      {:plugin, plugin} -> {:plugin, Map.new(plugin)}
+      {:plugin, plugin} -> {:plugin, Map.update(Map.new(plugin), :options, %{}, &Map.new/1)}
       setting -> setting
     end)
   end
