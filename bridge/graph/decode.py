@@ -164,6 +164,6 @@ def _too_many() -> BridgeError:
 def _too_deep() -> BridgeError:
     return BridgeError(
         Reason.LIMIT,
-        f"loops, branches and blocks are nested more than {limits.NESTING} deep: flatten them, "
-        "or split the function",
+        f"loops, branches and blocks are nested more than {limits.NESTING} deep, counting each "
+        "clause of a cond: flatten them, use select, or split the function",
     )
