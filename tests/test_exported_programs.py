@@ -13,6 +13,7 @@ import pytest
 
 from bridge.graph.decode import decode_program
 from bridge.graph.types import DTYPES
+from bridge.lower.export import Format, export_program
 from bridge.runtime.executable import compile_program
 from bridge.runtime.platform import Platform
 
@@ -62,3 +63,11 @@ def test_gives_the_evaluators_answers(path):
 @pytest.mark.parametrize("name", ["linalg", "reductions", "sorting"])
 def test_the_portable_forms_give_the_same_answers(name):
     check(PROGRAMS[0].with_stem(name), portable=True)
+
+
+@pytest.mark.parametrize("name", ["unary", "linalg", "sorting", "fourier", "sharded_step"])
+def test_a_portable_export_is_plain_stablehlo(name):
+    program = decode_program(PROGRAMS[0].with_stem(name).read_bytes())
+    text = export_program(program, Format("stablehlo"), "cpu", portable=True).decode()
+    assert "stablehlo." in text
+    assert not [op for op in ("custom_call", "chlo.", "mhlo.topk") if op in text]

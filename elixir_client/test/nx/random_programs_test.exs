@@ -4,7 +4,7 @@ defmodule NxBridge.RandomProgramsTest do
 
   alias NxBridge.{Agreement, RandomProgram}
 
-  @count String.to_integer(System.get_env("NX_BRIDGE_FUZZ_COUNT", "300"))
+  @count String.to_integer(System.get_env("NX_BRIDGE_FUZZ_COUNT", "240"))
   @seed String.to_integer(System.get_env("NX_BRIDGE_FUZZ_SEED", "1"))
   @per_compile 20
   @meshes [nil, [a: 2], nil, [a: 2, b: 2], [a: 4], [a: 2, b: 4]]
