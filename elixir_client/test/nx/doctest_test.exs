@@ -28,6 +28,12 @@ defmodule NxBridge.DoctestTest do
     sinh: 1
   ]
 
+  # JAX 0.12.1 has its own f64 logarithm, where 0.10.2 calls the C library's, as Erlang does.
+  logs = Nx.log(Nx.tensor([1, 2, 3], type: :f64, backend: NxBridge.Backend))
+
+  if List.last(Nx.to_list(logs)) != :math.log(3),
+    do: @last_digit(@last_digit ++ [acosh: 1, log: 1, log1p: 1])
+
   doctest Nx, except: [:moduledoc | @last_digit]
 
   for {module, only} <- [{Nx, @last_digit}, {Nx.LinAlg, :all}],
