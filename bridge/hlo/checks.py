@@ -35,8 +35,9 @@ def check_module(module: ir.Module) -> None:
     if crossing and not has_regions:
         raise _per_device(f"its {crossing} spans devices outside any sdy.manual_computation")
     for type_ in types:
-        static = isinstance(type_, ir.RankedTensorType) and type_.has_static_shape
-        if static and math.prod(size or 1 for size in type_.shape) > limits.TENSOR_BYTES:
+        if not (isinstance(type_, ir.RankedTensorType) and type_.has_static_shape):
+            continue
+        if math.prod(size or 1 for size in type_.shape) > limits.TENSOR_BYTES:
             raise BridgeError(
                 Reason.LIMIT, f"{type_} is over the limit of {limits.TENSOR_BYTES} bytes a tensor"
             )

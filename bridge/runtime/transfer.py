@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.interpreters.pxla import batched_device_put
-from jax._src.lib import _jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jaxlib import _jax
 from numpy.typing import NDArray
 
 from bridge.runtime import callbacks
