@@ -1,7 +1,11 @@
 """A file's bytes to a verified MLIR module. The format is told by content."""
 
 import codecs
+import hashlib
 import re
+import subprocess
+import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +17,18 @@ from bridge.errors import BridgeError, Reason
 
 _BYTECODE = b"ML\xefR"
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_TRIAL = """
+import sys
+from jax.extend.mlir import deserialize_portable_artifact
+from jax.interpreters import mlir
+module = deserialize_portable_artifact(sys.stdin.buffer.read(), mlir.make_ir_context())
+module.operation.verify()
+module.operation.get_asm(large_elements_limit=16)
+"""
+_TRIAL_SECONDS = 120
+
+_known_readable: deque[bytes] = deque(maxlen=64)
+"""A file is read once for its signature, and again for each program that calls it."""
 
 stablehlo.register_stablehlo_passes()
 
@@ -83,17 +99,28 @@ def _bytecode(data: bytes) -> ir.Module:
     )
     if _numbers(theirs)[0] > _numbers(ours)[0]:
         raise too_new
-    try:
-        # Parsing raises what the deserializer would print to the standard error.
-        ir.Module.parse(data)
-        # A newer minor version is readable unless it uses what is new in it.
-        module: ir.Module = deserialize_portable_artifact(data, ir.Context.current)
-        module.operation.verify()
-    except Exception:
+    # A newer minor version is readable unless it uses what is new in it.
+    if not _readable(data):
         if _numbers(theirs) > _numbers(ours):
-            raise too_new from None
-        raise BridgeError(Reason.BAD_FILE, "the artifact is cut short or damaged") from None
+            raise too_new
+        raise BridgeError(Reason.BAD_FILE, "the artifact is cut short or damaged")
+    module: ir.Module = deserialize_portable_artifact(data, ir.Context.current)
     return module
+
+
+def _readable(data: bytes) -> bool:
+    """Try it in another process first: damaged bytecode can crash MLIR's reader, and us with it."""
+    digest = hashlib.sha256(data).digest()
+    if digest not in _known_readable:
+        command = [sys.executable, "-c", _TRIAL]
+        try:
+            subprocess.run(
+                command, input=data, capture_output=True, timeout=_TRIAL_SECONDS, check=True
+            )
+        except subprocess.SubprocessError:
+            return False
+        _known_readable.append(digest)
+    return True
 
 
 def _numbers(version: str) -> list[int]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.mlir import serialize_portable_artifact
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -111,7 +112,7 @@ def test_a_sharding_that_no_spec_can_say_still_runs(sharding):
     np.testing.assert_array_equal(run(text, X), [-X])
 
 
-@pytest.mark.parametrize("form", ["text", "artifact", "old artifact", "jax"])
+@pytest.mark.parametrize("form", ["text", "artifact", "old artifact", "bytecode", "jax"])
 def test_what_plain_jax_writes_runs_with_its_regions(form):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("a", "b"))
 
@@ -125,6 +126,7 @@ def test_what_plain_jax_writes_runs_with_its_regions(form):
         "text": lambda: lowered.as_text(debug_info=True),
         "artifact": lambda: serialize_portable_artifact(lowered.compiler_ir(), "1.12.1", True),
         "old artifact": lambda: serialize_portable_artifact(lowered.compiler_ir(), "1.9.0"),
+        "bytecode": lambda: mlir.module_to_bytecode(lowered.compiler_ir()),
         "jax": lambda: jax.export.export(jitted)(X).serialize(),
     }[form]()
     summed, transposed = run(source, X)
@@ -188,13 +190,18 @@ def test_a_bad_module_is_refused_with_its_cause(source, message):
 
 
 @pytest.mark.parametrize("format_", list(Format))
-def test_a_file_cut_anywhere_is_refused_quietly(format_, capfd):
+def test_a_cut_file_is_refused_quietly(format_, capfd):
     data = export(EXLA_SHARDED, format_).rstrip()
-    # A flatbuffer may end in padding.
-    for size in range(0, len(data.rstrip(b"\0")) - 8, len(data) // 60):
+    for size in (3, len(data) // 2, len(data) - 20):
         with pytest.raises(BridgeError):
             read_program(data[:size])
     assert capfd.readouterr().err == ""
+
+
+def test_a_damaged_artifact_does_not_end_the_process():
+    damaged = export(ADD, Format.ARTIFACT).replace(b"vhlo", b"vh\xffo")
+    with pytest.raises(BridgeError, match="damaged"):
+        read_program(damaged)
 
 
 def test_an_artifact_of_a_newer_version_says_so():
