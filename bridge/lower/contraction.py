@@ -58,10 +58,10 @@ def _shardable(feature_groups: int, batch_groups: int) -> tuple[tuple[int, ...],
     """Which of the first two axes of the input, the kernel and the result may be sharded.
 
     Along a spatial axis the partitioner may count a product twice (JAX 0.10.2 and 0.12.1). Along a
-    grouped one it may mix the groups up, or abort (0.10.2).
+    grouped one it may mix the groups up or abort, and with batch groups no axis is safe (0.10.2).
     """
     if feature_groups > 1:
         return (0,), (), (0,)
     if batch_groups > 1:
-        return (1,), (1,), ()
+        return (), (), ()
     return (0, 1), (0, 1), (0, 1)

@@ -155,6 +155,13 @@ defmodule NxBridge.OperationsTest do
     assert_compiles_alike(&Nx.conv(&1, &2, strides: 2, feature_group_size: 2), args, opts)
   end
 
+  test "a convolution with batch groups counts sharded features once" do
+    args = [sample({2, 4, 1}, :f32), sample({2, 4, 2}, :f32)]
+    opts = [mesh: NxBridge.mesh(a: 2, b: 4), input_shardings: [%{1 => [:b]}, %{1 => [:a]}]]
+    fun = &Nx.conv(&1, &2, strides: 2, padding: :same, batch_group_size: 2)
+    assert_compiles_alike(fun, args, opts)
+  end
+
   test "an integer does not pass through a narrow float on its way to a result" do
     args = [Nx.tensor([100_000, 2049]), Nx.tensor([0.001, 2048], type: :f16)]
     assert_compiles_alike(&{Nx.min(Nx.multiply(&1, &2), 200), Nx.greater(&1, &2)}, args)
