@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ import pytest
 
 TOKEN = "only-for-tests"
 ENV = {"NX_BRIDGE_TOKEN": TOKEN}
-COMMAND = [sys.executable, "-c", "import bridge.cli; bridge.cli.main()", "serve"]
+COMMAND = [sys.executable, "-m", "bridge", "serve"]
 ROOT = Path(__file__).parents[1]
 
 
@@ -86,3 +87,19 @@ def running(*flags, listen=None):
             finally:
                 process.kill()
                 print(server.log.read_text())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def group(size, *flags):
+    """The servers of a group, on TCP."""
+    flags = [*flags, "--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", size]
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(running(*flags, "--process-id", index, listen="127.0.0.1:0"))
+            for index in range(size)
+        ]

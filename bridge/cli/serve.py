@@ -1,6 +1,7 @@
 """`bridge serve`."""
 
 import contextlib
+import functools
 import logging
 import os
 import resource
@@ -63,6 +64,16 @@ def serve(
     metrics: Annotated[
         str | None, _option("Operation", "Serve /health and /metrics.", metavar="HOST:PORT")
     ] = None,
+    coordinator: Annotated[
+        str | None,
+        _option("Several hosts", "Where host 0 listens for the others.", metavar="HOST:PORT"),
+    ] = None,
+    num_processes: Annotated[
+        int | None, _option("Several hosts", "How many hosts the group has.", min=2)
+    ] = None,
+    process_id: Annotated[
+        int | None, _option("Several hosts", "Which one this is, from 0.", min=0)
+    ] = None,
 ) -> None:
     """Serve devices to Elixir nodes, which reach them with `connect:`."""
     settings = options.settings(platform, devices, plugin, plugin_option)
@@ -73,14 +84,17 @@ def serve(
     tls = tls_context(tls_cert, tls_key) if tls_cert else None
     policy = Policy(_token(token_file), tls, data_dir, max_connections)
     _check_exposure(where, policy, no_tls)
+    membership = _membership(coordinator, num_processes, process_id)
     listener = address.listen(where)
     http = address.listen(address.Tcp.parse(metrics)) if metrics else None
     monitoring.log_as_json()
     _allow_many_descriptors()
 
+    from bridge.runtime.hosts import Group
     from bridge.runtime.platform import start
     from bridge.runtime.watchdog import Watchdog
     from bridge.session import allow_deep_graphs
+    from bridge.transport.group import Host
     from bridge.transport.server import Server
 
     def leave(status: int) -> None:
@@ -89,15 +103,16 @@ def serve(
         # A normal exit would wait for whatever the devices are still computing.
         os._exit(status)
 
-    def overdue() -> None:
-        event("a program ran past --max-run-seconds", logging.ERROR, seconds=max_run_seconds)
+    def give_up(why: str) -> None:
+        event("gave up", logging.ERROR, why=why)
         leave(1)
 
     allow_deep_graphs()
+    group = membership and Group(*membership)
     started = start(settings)
-    server = Server(
-        started, policy, Watchdog(max_run_seconds, overdue) if max_run_seconds else None
-    )
+    overdue = functools.partial(give_up, "a program ran past --max-run-seconds")
+    watchdog = Watchdog(max_run_seconds, overdue) if max_run_seconds else None
+    server = Server(started, policy, watchdog, Host(group, started, give_up) if group else None)
     stopping = threading.Event()
     for stop in _STOPS:
         signal.signal(stop, lambda *_: leave(1) if stopping.is_set() else stopping.set())
@@ -125,6 +140,19 @@ def _token(file: Path | None) -> str | None:
     if not (token := file.read_text(errors="replace").strip()):
         raise typer.BadParameter(f"{file} is empty", param_hint="--token-file")
     return token
+
+
+def _membership(
+    coordinator: str | None, size: int | None, index: int | None
+) -> tuple[str, int, int, int] | None:
+    if coordinator is None and size is None and index is None:
+        return None
+    if coordinator is None or size is None or index is None:
+        raise typer.BadParameter("give --coordinator, --num-processes and --process-id together")
+    if index >= size:
+        raise typer.BadParameter(f"it must be under {size}", param_hint="--process-id")
+    where = address.Tcp.parse(coordinator)
+    return where.resolve()[1], where.port, size, index
 
 
 def _check_exposure(where: address.Address, policy: Policy, no_tls: bool) -> None:

@@ -1,6 +1,7 @@
 """What a client can ask for. Importing a module puts its handlers in the table."""
 
 from bridge.requests import (
+    blocks,
     checkpoints,
     modules,
     profiles,
@@ -15,6 +16,7 @@ __all__ = [
     "Later",
     "Reply",
     "Request",
+    "blocks",
     "checkpoints",
     "modules",
     "profiles",

@@ -9,7 +9,7 @@ from bridge.fields import Fields
 from bridge.graph.sharding import Sharding, decode_layout
 from bridge.graph.types import TensorType
 from bridge.requests.table import Reply, Request, handles
-from bridge.runtime import checkpoints, weights
+from bridge.runtime import checkpoints, mirror, weights
 
 
 def _path(request: Request) -> Path:
@@ -39,8 +39,11 @@ def _wanted(request: Request) -> checkpoints.Wanted:
 
 @handles("save_checkpoint")
 def _save(request: Request) -> None:
-    buffers = request.client.buffers
-    tensors = {name: (t, buffers.array(e.get("id", int))) for name, t, e in _entries(request)}
+    buffers, platform = request.client.buffers, request.client.platform
+    tensors = {
+        name: (type_, mirror.on_every_host(platform, buffers.array(entry.get("id", int))))
+        for name, type_, entry in _entries(request)
+    }
     checkpoints.save(_path(request), tensors)
 
 

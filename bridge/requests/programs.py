@@ -1,5 +1,6 @@
 """Requests that compile and run programs."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -59,7 +60,7 @@ def _run(request: Request) -> None:
     if executable.donate:
         _copy_shared_donations(request, executable, ids, args)
     if executable.has_hooks or "wait" in fields:
-        results = executable.run_to_end(args, lambda node, inputs: _ask(request, node, inputs))
+        results = executable.run_to_end(args, functools.partial(_ask, request, executable))
     else:
         results = executable.run(args)
     buffers.store(fields.get("out", int), results)
@@ -94,8 +95,13 @@ def _copy_shared_donations(
             uses[ids[position]] -= 1
 
 
-def _ask(request: Request, node: Node, inputs: Sequence[transfer.Host]) -> list[transfer.Host]:
+def _ask(
+    request: Request, executable: Executable, node: Node, inputs: Sequence[transfer.Host]
+) -> list[transfer.Host]:
     payload = [transfer.as_bytes(array) for array in inputs]
-    if "failed" in request.ask({"index": node.attrs.get("index", int)}, payload):
+    value = {"index": node.attrs.get("index", int)}
+    if jax.process_count() > 1 and not executable.on_mesh:
+        value["mirrored"] = True
+    if "failed" in request.ask(value, payload):
         raise BridgeError(Reason.HOOK, f"{node.attrs.get('name', str)} failed")
     return [receive(request.channel, value.type) for value in node.outputs[:-1]]

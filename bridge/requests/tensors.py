@@ -22,7 +22,7 @@ def receive(channel: Channel, type_: TensorType) -> transfer.Host:
     return array
 
 
-def _sharding(request: Request, shape: tuple[int, ...]) -> jax.sharding.Sharding:
+def requested_sharding(request: Request, shape: tuple[int, ...]) -> jax.sharding.Sharding:
     layout = request.fields.decode("layout", decode_layout)
     if isinstance(layout, Sharding):
         layout.mesh.local_shape(shape, layout.spec, "the tensor")
@@ -40,7 +40,7 @@ def _store(request: Request, *arrays: jax.Array) -> None:
 @handles("put")
 def _put(request: Request) -> None:
     type_ = request.fields.decode("type", TensorType.decode)
-    sharding = _sharding(request, type_.shape)
+    sharding = requested_sharding(request, type_.shape)
     request.client.platform.require(type_, "the tensor")
     _store(request, transfer.put(receive(request.channel, type_), sharding))
 
@@ -49,7 +49,7 @@ def _put(request: Request) -> None:
 def _create(request: Request) -> None:
     """Fill a tensor on the host, which is far cheaper than compiling a program to do it."""
     type_ = request.fields.decode("type", TensorType.decode)
-    sharding, shape = _sharding(request, type_.shape), type_.shape
+    sharding, shape = requested_sharding(request, type_.shape), type_.shape
     request.client.platform.require(type_, "the tensor")
     array = transfer.allocate(shape, type_.dtype.storage)
     match request.fields.get("kind", str):
@@ -78,19 +78,22 @@ def _reshape(request: Request) -> None:
 @handles("move")
 def _move(request: Request) -> None:
     array = _source(request)
-    _store(request, transfer.move(request.client.platform, array, _sharding(request, array.shape)))
+    _store(
+        request,
+        transfer.move(request.client.platform, array, requested_sharding(request, array.shape)),
+    )
 
 
 @handles("split")
 def _split(request: Request) -> None:
-    _store(request, *transfer.split(_source(request)))
+    _store(request, *transfer.split(request.client.platform, _source(request)))
 
 
 @handles("assemble")
 def _assemble(request: Request) -> None:
     pieces = [request.client.buffers.array(id_) for id_ in request.fields.each("ids", int)]
     shape = request.fields.each("shape", int)
-    _store(request, transfer.assemble(pieces, shape, _sharding(request, shape)))
+    _store(request, transfer.assemble(pieces, shape, requested_sharding(request, shape)))
 
 
 @handles("read")

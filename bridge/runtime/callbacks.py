@@ -32,9 +32,12 @@ def in_hook() -> bool:
 
 
 @contextlib.contextmanager
-def routed_to(handler: Handler) -> Iterator[int]:
-    """Yield the token for one call. On leaving, raise what the handler raised, if anything."""
-    token = next(_tokens) % 2**31 + 1
+def routed_to(handler: Handler, turn: int | None = None) -> Iterator[int]:
+    """Yield the token for one call. On leaving, raise what the handler raised, if anything.
+
+    In a group the token passes between hosts, so it comes from the call's `turn`, which they share.
+    """
+    token = next(_tokens) % 2**30 + 1 if turn is None else 2**31 + turn % 2**31
     call = _calls[token] = _Call(handler)
     try:
         yield token

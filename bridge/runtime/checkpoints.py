@@ -73,9 +73,9 @@ class Manifest:
 
 
 def save(folder: Path, tensors: Mapping[str, tuple[TensorType, jax.Array]]) -> None:
-    """Replace the checkpoint in `folder`, all or nothing."""
+    """Replace the checkpoint in `folder`, all or nothing. Arrays must span every host."""
     orbax = _orbax()
-    arrays = {str(i): _seen_by_all(array) for i, (_, array) in enumerate(tensors.values())}
+    arrays = {str(i): array for i, (_, array) in enumerate(tensors.values())}
     jax.block_until_ready(arrays)
 
     with _reported(f"cannot save a checkpoint in {folder}"), ExitStack() as held:
@@ -210,21 +210,6 @@ def _check_shared(path: Path) -> None:
         return 0
 
     _on_each_host(look)
-
-
-def _seen_by_all(array: jax.Array) -> jax.Array:
-    """In a group, Orbax 0.12 refuses an array that lives on one host. Copy it to them all."""
-    devices: set[jax.Device] = array.sharding.device_set
-    hosts = {device.process_index for device in devices}
-    if jax.process_count() == 1 or len(hosts) > 1:
-        return array
-    here = jax.process_index() in hosts
-    local = np.asarray(array) if here else np.zeros(array.shape, array.dtype)
-    # The broadcast is a sum, which keeps every value only as bytes.
-    raw = multihost_utils.broadcast_one_to_all(local.reshape(-1).view(np.uint8), is_source=here)
-    value = raw.astype(np.uint8).view(array.dtype).reshape(array.shape)
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "all"), jax.P())
-    return jax.make_array_from_callback(array.shape, everywhere, lambda _: value)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from bridge.graph.program import Program
 from bridge.graph.sharding import Spec
 from bridge.graph.types import TensorType
 from bridge.lower.prepare import Prepared, prepare
-from bridge.runtime import callbacks
+from bridge.runtime import callbacks, turns
 from bridge.runtime.launcher import Launcher
 from bridge.runtime.platform import Platform
 
@@ -33,6 +33,7 @@ class Executable:
     has_hooks: bool = False
     launcher: Launcher | None = None
     """Set for a program on several devices."""
+    on_mesh: bool = False
 
     def run(self, args: Sequence[object]) -> list[jax.Array]:
         """Start the program, and return its results without waiting for them."""
@@ -42,8 +43,11 @@ class Executable:
 
     def run_to_end(self, args: Sequence[object], handler: callbacks.Handler) -> list[jax.Array]:
         """Run the program and wait for it, while `handler` answers its callbacks."""
-        with callbacks.routed_to(handler) as token:
+        with callbacks.routed_to(handler, turns.number()) as token:
+            if self.launcher is None:
+                turns.pass_on()
             results = self.run([*args, np.uint32(token)] if self.has_hooks else args)
+            turns.pass_on()
             for result in results:
                 result.block_until_ready()
         return results[: len(self.output_specs)]
@@ -71,6 +75,7 @@ def compile_program(platform: Platform, program: Program, device: int = 0) -> Ex
         donate=program.donate,
         has_hooks=stages.prepared.has_hooks,
         launcher=platform.launcher if several else None,
+        on_mesh=program.mesh is not None,
     )
 
 

@@ -71,7 +71,10 @@ class Platform:
 
     def _sharding(self, layout: Layout) -> jax.sharding.Sharding:
         if isinstance(layout, int):
-            return SingleDeviceSharding(self.device(layout))
+            # In a group, each host keeps its own copy of a tensor that is on one device.
+            self.device(layout)
+            local = [d for d in self.devices if d.process_index == d.client.process_index()]
+            return SingleDeviceSharding(local[layout % len(local)])
         spec = PartitionSpec(*(axes or None for axes in layout.spec))
         return NamedSharding(self.mesh(layout.mesh), spec)
 

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSha
 from jaxlib import _jax
 from numpy.typing import NDArray
 
-from bridge.runtime import callbacks
+from bridge.runtime import callbacks, mirror
 from bridge.runtime.platform import Platform
 
 Host = NDArray[Any]
@@ -42,7 +42,7 @@ def put(array: Host, sharding: Sharding) -> jax.Array:
         aval = jax.core.ShapedArray(array.shape, array.dtype)
         placed: jax.Array = batched_device_put(aval, sharding, [array], [*sharding.device_set])
         return placed
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
 
 
 def release_uploads() -> None:
@@ -83,10 +83,15 @@ def host_copy(array: jax.Array, shape: tuple[int, ...]) -> Host:
 def move(platform: Platform, array: jax.Array, sharding: Sharding) -> jax.Array:
     """A copy in another layout. It shares no memory with `array`, so either can be donated."""
     source = array.sharding
-    same_devices = _devices(source) == _devices(sharding)
+    same_devices = isinstance(source, NamedSharding) and _devices(source) == _devices(sharding)
     if isinstance(sharding, NamedSharding) and same_devices and not callbacks.in_hook():
         return platform.launcher.launch(_reshard(sharding), [array])[0]
-    if len(source.device_set) == len(sharding.device_set) == 1:
+    if jax.process_count() > 1:
+        array = mirror.mirrored(platform, array)
+    if (
+        len(array.sharding.device_set) == len(sharding.device_set) == 1
+        and sharding.is_fully_addressable
+    ):
         moved: jax.Array = jax.device_put(array, sharding, may_alias=False)
         return moved
     return put(host_copy(array, array.shape), sharding)
@@ -100,8 +105,15 @@ def reshape(platform: Platform, array: jax.Array, shape: tuple[int, ...]) -> jax
     return reshaped
 
 
-def split(array: jax.Array) -> list[jax.Array]:
+def split(platform: Platform, array: jax.Array) -> list[jax.Array]:
     """A copy of each device's piece, on that device, in mesh order."""
+    if jax.process_count() > 1:
+        whole = np.asarray(mirror.mirrored(platform, array))
+        blocks = array.sharding.devices_indices_map(array.shape)
+        return [
+            put(np.array(whole[blocks[device]]), platform.sharding(platform.devices.index(device)))
+            for device in _devices(array.sharding)
+        ]
     pieces = {shard.device: shard.data for shard in array.addressable_shards}
     return [
         jax.device_put(pieces[device], SingleDeviceSharding(device), may_alias=False)
@@ -114,8 +126,9 @@ def assemble(pieces: Sequence[jax.Array], shape: tuple[int, ...], sharding: Shar
     placed = [
         jax.device_put(piece, SingleDeviceSharding(device), may_alias=False)
         for piece, device in zip(pieces, _devices(sharding), strict=True)
+        if device in sharding.addressable_devices
     ]
-    return jax.make_array_from_single_device_arrays(shape, sharding, placed)
+    return jax.make_array_from_single_device_arrays(shape, sharding, placed, dtype=pieces[0].dtype)
 
 
 def _devices(sharding: Sharding) -> list[jax.Device]:

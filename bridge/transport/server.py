@@ -11,7 +11,6 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from bridge.runtime.platform import Platform
 from bridge.runtime.watchdog import Watchdog
 from bridge.session import Session, receive_request, send_error
 from bridge.transport.admission import Policy, digest
+from bridge.transport.group import Host
 from bridge.transport.monitoring import Metric, event
 from bridge.transport.peer import Peer
 from bridge.wire import Channel, Closed
@@ -65,19 +65,19 @@ class _Timed(dict[int, Executable]):
 
 
 class Server:
-    """`open_session` is given a new client and its hello, and may refuse them."""
+    """`host` is given if the server is one of a group."""
 
     def __init__(
         self,
         platform: Platform,
         policy: Policy,
         watchdog: Watchdog | None = None,
-        open_session: Callable[[Client, Fields], Session] = lambda client, _: Session(client),
+        host: Host | None = None,
     ) -> None:
         self._platform = platform
         self._policy = policy
         self._watchdog = watchdog
-        self._open_session = open_session
+        self._host = host
         self._lock = threading.Lock()
         self._strangers: dict[Peer, None] = {}
         self._admitted: set[Peer] = set()
@@ -186,7 +186,8 @@ class Server:
             client.buffers.executables = _Timed(self._watchdog)
         with self._lock:
             self._count(peer)
-        guest = _Guest(next(self._numbers), self._open_session(client, hello), peer)
+        session = self._host.open_session(client, hello) if self._host else Session(client)
+        guest = _Guest(next(self._numbers), session, peer)
         with self._lock:
             self._guests[digest(guest.session.key)] = guest
         return guest

@@ -5,6 +5,7 @@ Each is a context manager that is given a temporary folder, starts what it needs
 """
 
 import contextlib
+import json
 
 from tests import servers
 from tests.cross.beam import Transport
@@ -30,4 +31,10 @@ def tls(folder):
         )
 
 
-TRANSPORTS = [port, unix, tls]
+@contextlib.contextmanager
+def group(folder):
+    with servers.group(2, "--devices", 2) as hosts:
+        yield Transport(f"connect: {json.dumps([host.address for host in hosts])}", servers.ENV)
+
+
+TRANSPORTS = [port, unix, tls, group]

@@ -5,7 +5,7 @@ defmodule NxBridge.Link do
   # handle that names another one is never sent.
 
   alias NxBridge.Error
-  alias NxBridge.Link.{Client, Connection, Frame, Side}
+  alias NxBridge.Link.{Client, Connection, Frame, Group, Side}
 
   defstruct [
     :client,
@@ -16,7 +16,9 @@ defmodule NxBridge.Link do
     :pool,
     :collector,
     :platform,
-    :devices
+    :devices,
+    :welcome,
+    :group
   ]
 
   @type t :: %__MODULE__{}
@@ -32,7 +34,14 @@ defmodule NxBridge.Link do
 
   @doc "Sends a request without waiting. If it fails, reading what it was to make raises."
   @spec cast!(t(), atom(), map(), iodata()) :: :ok
-  def cast!(link, op, fields, payload \\ []) do
+  def cast!(link, op, fields, payload \\ [])
+
+  def cast!(%{group: %{}} = link, op, fields, payload) do
+    unwrap!(Group.Requests.cast(link, op, fields, payload))
+    :ok
+  end
+
+  def cast!(link, op, fields, payload) do
     if in_hook?(link),
       do: aside!(link, op, fields, payload),
       else: Connection.write!(link, Frame.request(op, 0, fields, payload))
@@ -42,7 +51,12 @@ defmodule NxBridge.Link do
 
   @doc "Sends a request in order, and waits for its reply."
   @spec call!(t(), atom(), map(), iodata()) :: reply()
-  def call!(link, op, fields, payload \\ []) do
+  def call!(link, op, fields, payload \\ [])
+
+  def call!(%{group: %{}} = link, op, fields, payload),
+    do: unwrap!(Group.Requests.call(link, op, fields, payload))
+
+  def call!(link, op, fields, payload) do
     if in_hook?(link),
       do: aside!(link, op, fields, payload),
       else: unwrap!(Connection.call(link, op, fields, payload))
@@ -63,14 +77,15 @@ defmodule NxBridge.Link do
   returns the payload to answer with.
   """
   @spec aside!(t(), atom(), map(), iodata(), keyword()) :: reply()
-  def aside!(link, op, fields, payload \\ [], opts \\ []) do
+  def aside!(link, op, fields, payload \\ [], opts \\ [])
+
+  def aside!(%{group: %{}} = link, op, fields, payload, opts),
+    do: unwrap!(Group.Requests.aside(link, op, fields, payload, opts))
+
+  def aside!(link, op, fields, payload, opts) do
     timeout = opts[:timeout]
     fields = if is_integer(timeout), do: Map.put(fields, :timeout, timeout), else: fields
-
-    case Side.request(link, Frame.request(op, 1, fields, payload), opts) do
-      {:raised, kind, reason, stacktrace} -> :erlang.raise(kind, reason, stacktrace)
-      outcome -> unwrap!(outcome)
-    end
+    unwrap!(Side.request(link, Frame.request(op, 1, fields, payload), opts))
   end
 
   @doc "Whether this process is running a hook, whose requests overtake the main channel."
@@ -95,4 +110,5 @@ defmodule NxBridge.Link do
 
   defp unwrap!({:ok, value, payload}), do: {value, payload}
   defp unwrap!({:error, %Error{} = error}), do: raise(error)
+  defp unwrap!({:raised, kind, reason, stack}), do: :erlang.raise(kind, reason, stack)
 end

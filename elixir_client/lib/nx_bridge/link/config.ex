@@ -72,6 +72,8 @@ defmodule NxBridge.Link.Config do
 
   defp check!({:platform, :host}, _name), do: {:platform, :cpu}
 
+  defp check!({:connect, [address]}, name), do: check!({:connect, address}, name)
+
   # Secrets travel as functions, which crash reports don't show.
   defp check!({key, off}, _name) when key in [:token, :tls] and off in [nil, false],
     do: {key, nil}
@@ -103,6 +105,11 @@ defmodule NxBridge.Link.Config do
   defp expectation(:preallocate, value), do: {is_boolean(value), "a boolean"}
   defp expectation(:memory_fraction, x), do: {is_number(x) and x > 0 and x <= 1, "in (0, 1]"}
   defp expectation(:silence_timeout, n), do: {is_integer(n) and n > 0, "milliseconds"}
+
+  defp expectation(:connect, [_ | _] = addresses) do
+    {Enum.all?(addresses, &(Remote.parse(&1) != :error)) and Enum.uniq(addresses) == addresses,
+     ~s(a list of distinct addresses, each "unix:PATH" or "HOST:PORT")}
+  end
 
   defp expectation(:connect, address),
     do: {Remote.parse(address) != :error, ~s("unix:PATH" or "HOST:PORT")}

@@ -7,14 +7,16 @@ defmodule NxBridge.Link.Connection do
   use GenServer
 
   alias NxBridge.{Error, Link}
-  alias NxBridge.Link.{Client, Collector, Frame, Pool, Remote, Sidecar}
+  alias NxBridge.Link.{Client, Collector, Frame, Group, Pool, Remote, Sidecar}
 
   @start_ms 120_000
   @last_words_ms 1_500
 
   @spec open(atom(), keyword()) :: {:ok, Link.t()} | {:error, Error.t()}
   def open(name, config) do
-    {:ok, pid} = GenServer.start_link(__MODULE__, [])
+    {:ok, pid} =
+      GenServer.start_link(if(is_list(config[:connect]), do: Group, else: __MODULE__), [])
+
     GenServer.call(pid, {:open, name, config}, :infinity)
   catch
     :exit, {reason, _call} -> {:error, as_error(reason)}
@@ -23,7 +25,8 @@ defmodule NxBridge.Link.Connection do
   @spec write!(Link.t(), iodata()) :: :ok
   def write!(link, frame), do: with(:closed <- write(link, frame), do: raise(cause(link)))
 
-  defp write(%{transport: {module, writer}}, frame), do: module.write(writer, frame)
+  @spec write(Link.t(), iodata()) :: :ok | :closed
+  def write(%{transport: {module, writer}}, frame), do: module.write(writer, frame)
 
   @spec call(Link.t(), atom(), map(), iodata()) :: Frame.outcome()
   def call(link, op, fields, payload) do
@@ -38,7 +41,9 @@ defmodule NxBridge.Link.Connection do
     end
   end
 
-  defp expect(link, id, ref) do
+  @doc "Has the reply to request `id` sent to an alias. False if the connection has ended."
+  @spec expect(Link.t(), pos_integer(), reference()) :: boolean()
+  def expect(link, id, ref) do
     :ets.insert(link.pending, {id, ref})
   rescue
     ArgumentError -> false
@@ -77,9 +82,17 @@ defmodule NxBridge.Link.Connection do
     end
   end
 
-  defp as_error({:shutdown, %Error{} = error}), do: error
-  defp as_error(:noproc), do: Link.ended()
-  defp as_error(reason), do: Error.new(:disconnected, Exception.format_exit(reason))
+  @spec new_session() :: non_neg_integer()
+  def new_session do
+    <<session::59, _::5>> = :crypto.strong_rand_bytes(8)
+    session
+  end
+
+  @doc "The reason for which a connection's process ended, as an error."
+  @spec as_error(term()) :: Error.t()
+  def as_error({:shutdown, %Error{} = error}), do: error
+  def as_error(:noproc), do: Link.ended()
+  def as_error(reason), do: Error.new(:disconnected, Exception.format_exit(reason))
 
   @impl true
   def init([]) do
@@ -97,7 +110,7 @@ defmodule NxBridge.Link.Connection do
         hello = Map.put(module.hello(config), :protocol, Frame.protocol())
         module.write(writer, Frame.request(:hello, 1, hello, []))
         Process.send_after(self(), {:hello_overdue, config[:connect] || "the sidecar"}, patience)
-        <<session::59, _::5>> = :crypto.strong_rand_bytes(8)
+        session = new_session()
         link = %Link{client: name, session: session, owner: self(), transport: {module, writer}}
         {:noreply, %{state | module: module, transport: transport, opening: {from, link}}}
 
@@ -165,11 +178,15 @@ defmodule NxBridge.Link.Connection do
           link
           | pending: :ets.new(:pending, [:public]),
             pool: pool,
+            welcome: Map.take(welcome, ["group", "host", "places"]),
             platform: String.to_atom(welcome["platform"]),
             devices: Enum.map(welcome["devices"], & &1["kind"])
         }
 
-        link = %{link | collector: Collector.start_link(link)}
+        # A host's handles are the whole group's.
+        link =
+          if welcome["group"], do: link, else: %{link | collector: Collector.start_link(link)}
+
         GenServer.reply(from, {:ok, link})
         deliver(state.buffer, %{state | link: link, opening: nil})
 

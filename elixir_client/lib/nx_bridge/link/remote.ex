@@ -69,7 +69,7 @@ defmodule NxBridge.Link.Remote do
   @impl true
   def hello(config) do
     token = if config[:token], do: config[:token].(), else: System.get_env("NX_BRIDGE_TOKEN")
-    %{token: token && String.trim(token)}
+    Map.put(config[:member] || %{}, :token, token && String.trim(token))
   end
 
   @impl true

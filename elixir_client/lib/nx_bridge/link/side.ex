@@ -8,8 +8,11 @@ defmodule NxBridge.Link.Side do
 
   @type raised :: {:raised, :error | :exit | :throw, term(), Exception.stacktrace()}
 
-  @doc "The channel on which this process is answering a callback, if it is."
-  @spec held(Link.t()) :: Socket.t() | nil
+  @typedoc "A channel, or in a group the legs of the hosts that called back, by host."
+  @type held :: Socket.t() | %{non_neg_integer() => pid()}
+
+  @doc "Where this process is answering a callback, if it is."
+  @spec held(Link.t()) :: held() | nil
   def held(%Link{session: session}) do
     case Process.get(__MODULE__) do
       %{^session => socket} -> socket
@@ -30,7 +33,7 @@ defmodule NxBridge.Link.Side do
         {:error, Connection.cause(link)}
 
       :timeout ->
-        {:error, Connection.abandon(link, "a call ran past its timeout of #{timeout} ms")}
+        {:error, Connection.abandon(link, overdue(timeout))}
 
       outcome ->
         outcome
@@ -54,16 +57,20 @@ defmodule NxBridge.Link.Side do
             else: converse(link, socket, resume, on_callback, deadline)
 
         raised ->
-          failed = Frame.request(:resume, 0, %{failed: true}, [])
-
           with outcome when is_tuple(outcome) <-
-                 Socket.exchange(socket, failed, remaining(deadline)),
+                 Socket.exchange(socket, refusal(), remaining(deadline)),
                do: raised
       end
     end
   end
 
-  defp answer(link, socket, fun) do
+  @doc "The frame that says that a callback failed."
+  @spec refusal() :: iodata()
+  def refusal, do: Frame.request(:resume, 0, %{failed: true}, [])
+
+  @doc "Runs a callback, and makes the frame that answers it."
+  @spec answer(Link.t(), held(), (-> iodata())) :: {:ok, iodata()} | raised()
+  def answer(link, socket, fun) do
     held = Process.get(__MODULE__, %{})
     Process.put(__MODULE__, Map.put(held, link.session, socket))
 
@@ -76,9 +83,14 @@ defmodule NxBridge.Link.Side do
     end
   end
 
-  defp deadline(:infinity), do: :infinity
-  defp deadline(timeout), do: System.monotonic_time(:millisecond) + timeout
+  @spec overdue(pos_integer()) :: String.t()
+  def overdue(timeout), do: "a call ran past its timeout of #{timeout} ms"
 
-  defp remaining(:infinity), do: :infinity
-  defp remaining(deadline), do: max(deadline - System.monotonic_time(:millisecond), 0)
+  @spec deadline(timeout()) :: integer() | :infinity
+  def deadline(:infinity), do: :infinity
+  def deadline(timeout), do: System.monotonic_time(:millisecond) + timeout
+
+  @spec remaining(integer() | :infinity) :: timeout()
+  def remaining(:infinity), do: :infinity
+  def remaining(deadline), do: max(deadline - System.monotonic_time(:millisecond), 0)
 end

@@ -1,0 +1,68 @@
+"""Brings a whole tensor to every host of a group.
+
+A tensor "on one device" has a copy on each host, and each host runs the calls on it. So all hosts
+do the same work, and none has to ask another for an argument.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from bridge.runtime.platform import Platform
+
+
+def is_mirrored(array: jax.Array) -> bool:
+    return isinstance(array.sharding, SingleDeviceSharding)
+
+
+def is_on_every_host(array: jax.Array) -> bool:
+    devices: set[jax.Device] = array.sharding.device_set
+    hosts = {device.process_index for device in devices}
+    return not is_mirrored(array) and len(hosts) == jax.process_count()
+
+
+def mirrored(platform: Platform, array: jax.Array) -> jax.Array:
+    """The whole array on a device of this host, maybe in the same memory. Every host calls this."""
+    if is_mirrored(array):
+        return array
+    if array.is_fully_replicated and is_on_every_host(array):
+        return array.addressable_data(0)
+    own = np.zeros(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            own[shard.index] = np.asarray(shard.data)
+    # Each byte comes from one host, so a sum of bytes keeps every value of every type.
+    row = own.reshape(1, -1).view(np.uint8)
+    mesh = _one_device_a_host(tuple(platform.devices))
+    rows = jax.make_array_from_callback(
+        (mesh.size, row.size), NamedSharding(mesh, PartitionSpec("hosts")), lambda _: row
+    )
+    total = platform.launcher.launch(_sum_over_hosts(mesh), [rows])[0].addressable_data(0)
+    whole = np.array(total).view(array.dtype).reshape(array.shape)
+    placed: jax.Array = jax.device_put(whole, platform.sharding(0))
+    return placed
+
+
+def on_every_host(platform: Platform, array: jax.Array) -> jax.Array:
+    """The array as one that JAX knows to span the group."""
+    if jax.process_count() == 1 or is_on_every_host(array):
+        return array
+    whole = np.asarray(mirrored(platform, array))
+    everywhere = NamedSharding(_one_device_a_host(tuple(platform.devices)), PartitionSpec())
+    return jax.make_array_from_callback(array.shape, everywhere, lambda _: whole)
+
+
+@functools.cache
+def _one_device_a_host(devices: tuple[jax.Device, ...]) -> Mesh:
+    return Mesh(np.array(list({d.process_index: d for d in devices}.values())), ("hosts",))
+
+
+@functools.cache
+def _sum_over_hosts(mesh: Mesh) -> Callable[..., list[jax.Array]]:
+    def total(rows: jax.Array) -> list[jax.Array]:
+        return [rows.sum(0, dtype=np.uint8), jax.lax.full((), 0, np.uint8)]
+
+    return jax.jit(total, out_shardings=NamedSharding(mesh, PartitionSpec()))

@@ -1,0 +1,76 @@
+defmodule NxBridge.Link.Group do
+  @moduledoc false
+  # Several hosts as one link. Each has an ordinary connection, and if one ends they all do.
+  #
+  # One process, the sequencer, writes every main channel. So all hosts see one order, and a caller
+  # that is killed has reached all of them or none.
+
+  use GenServer
+
+  alias NxBridge.{Error, Link}
+  alias NxBridge.Link.{Client, Collector, Connection}
+
+  @enforce_keys [:hosts, :places, :sequencer]
+  defstruct @enforce_keys
+
+  @typedoc "`hosts` are in the order of their process ids. `places` has each device's host."
+  @type t :: %__MODULE__{hosts: [Link.t()], places: tuple(), sequencer: pid()}
+
+  @impl true
+  def init([]) do
+    Process.flag(:trap_exit, true)
+    {:ok, nil}
+  end
+
+  @impl true
+  def handle_call({:open, name, config}, _from, nil) do
+    session = Connection.new_session()
+    member = %{session: session, hosts: length(config[:connect])}
+
+    with {:ok, hosts} <- open_each(config[:connect], name, Keyword.put(config, :member, member)),
+         :ok <- check(hosts, config[:connect]) do
+      [first | _] = hosts = Enum.sort_by(hosts, & &1.welcome["host"])
+      {:ok, sequencer} = Agent.start_link(fn -> nil end)
+      places = List.to_tuple(first.welcome["places"])
+      group = %__MODULE__{hosts: hosts, places: places, sequencer: sequencer}
+      link = %{first | session: session, owner: self(), group: group, pending: nil, pool: nil}
+      link = %{link | collector: Collector.start_link(link)}
+      {:reply, {:ok, link}, link}
+    else
+      {:error, error} -> {:stop, {:shutdown, error}, nil}
+    end
+  end
+
+  @impl true
+  def handle_cast({:fail, error}, link), do: {:stop, {:shutdown, error}, link}
+
+  @impl true
+  def handle_info({:EXIT, _pid, reason}, link),
+    do: {:stop, {:shutdown, Connection.as_error(reason)}, link}
+
+  @impl true
+  def terminate(_reason, link), do: if(link, do: Client.withdraw(link))
+
+  defp open_each([], _name, _config), do: {:ok, []}
+
+  defp open_each([address | addresses], name, config) do
+    with {:ok, host} <- Connection.open(name, Keyword.put(config, :connect, address)),
+         {:ok, hosts} <- open_each(addresses, name, config),
+         do: {:ok, [host | hosts]}
+  end
+
+  defp check(hosts, addresses) do
+    case Enum.uniq(for host <- hosts, do: host.welcome["group"]) do
+      [name] when name != nil ->
+        :ok
+
+      _none_or_several ->
+        {:error,
+         Error.new(
+           :startup,
+           "the servers at #{Enum.join(addresses, ", ")} are not one group: start each with the " <>
+             "same --coordinator and --num-processes, and its own --process-id"
+         )}
+    end
+  end
+end

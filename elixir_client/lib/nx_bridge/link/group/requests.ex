@@ -1,0 +1,248 @@
+defmodule NxBridge.Link.Group.Requests do
+  @moduledoc false
+  # Sends each request to all hosts of a group, and makes one outcome of their replies.
+  #
+  # A hook of a sharded program fires on one host, while the devices of the others wait for it. So
+  # its own requests run at once where it fired, and join the main channel's queue elsewhere.
+
+  alias NxBridge.{Error, Link}
+  alias NxBridge.Link.{Connection, Frame, Side}
+  alias NxBridge.Link.Group.{Blocks, Leg}
+
+  # These launch collectives from a side channel, so they take a turn in the main channel's order.
+  @ordered [:run, :save_checkpoint, :restore_checkpoint]
+
+  @spec cast(Link.t(), atom(), map(), iodata()) :: Frame.outcome() | Side.raised()
+  def cast(link, op, fields, payload) do
+    case Side.held(link) do
+      nil ->
+        frames = frames(link, op, 0, fields, payload)
+
+        if in_order(link, fn -> write(link, frames) end) == :closed,
+          do: {:error, Connection.cause(link)},
+          else: {:ok, nil, <<>>}
+
+      # A free must not overtake, on some hosts only, a queued call that uses the tensor.
+      _held when op == :free ->
+        later(link, frames(link, op, 0, fields, payload))
+
+      held ->
+        frames = frames(link, op, 0, Map.put(fields, :alone, true), payload)
+        later(link, Map.drop(frames, Map.keys(held)))
+        link |> converse(Map.take(frames, Map.keys(held)), nil, []) |> merge(op, fields)
+    end
+  end
+
+  @spec call(Link.t(), atom(), map(), iodata()) :: Frame.outcome() | Side.raised()
+  def call(link, op, fields, payload) do
+    cond do
+      not Link.in_hook?(link) -> call_all(link, op, fields, payload)
+      Map.has_key?(fields, :out) -> cast(link, op, fields, payload)
+      true -> call_held(link, op, fields, payload)
+    end
+  end
+
+  @spec aside(Link.t(), atom(), map(), iodata(), keyword()) :: Frame.outcome() | Side.raised()
+  def aside(link, op, fields, payload, opts) do
+    held = Side.held(link)
+
+    cond do
+      held && op == :read ->
+        call_held(link, op, fields, payload)
+
+      held && op in @ordered && (op != :run or map_size(held) < length(link.group.hosts)) ->
+        message =
+          "on several hosts, a hook cannot use checkpoints, and a hook of a sharded program " <>
+            "cannot make calls with hooks or a timeout: do that after the call returns"
+
+        {:error, Error.new(:unsupported, message)}
+
+      true ->
+        turn = if op in @ordered and held == nil, do: System.unique_integer([:positive])
+        frames = frames(link, op, 1, Map.put(fields, :turn, turn), payload)
+        link |> converse(frames, turn, opts) |> merge(op, fields)
+    end
+  end
+
+  defp call_all(%{group: %{hosts: hosts}} = link, op, fields, payload) do
+    id = System.unique_integer([:positive])
+    frames = frames(link, op, id, fields, payload)
+    ref = :erlang.monitor(:process, link.owner, alias: :demonitor)
+
+    in_order(link, fn ->
+      Enum.each(hosts, &Connection.expect(&1, id, ref))
+      write(link, frames)
+    end)
+
+    outcomes = replies(ref, length(hosts), [])
+    Process.demonitor(ref, [:flush])
+    merge(outcomes, op, fields)
+  end
+
+  defp replies(_ref, 0, outcomes), do: outcomes
+
+  defp replies(ref, count, outcomes) do
+    receive do
+      {^ref, outcome} -> replies(ref, count - 1, [outcome | outcomes])
+      {:DOWN, ^ref, _, _, reason} -> [{:error, Connection.as_error(reason)}]
+    end
+  end
+
+  defp call_held(link, op, fields, payload) do
+    frames = frames(link, op, 1, Map.put(fields, :alone, true), payload)
+    one = Map.take(frames, link |> Side.held() |> Map.keys() |> Enum.take(1))
+
+    with :incomplete <- link |> converse(one, nil, []) |> merge(op, fields),
+         do: link |> converse(frames(link, op, 1, fields, payload), nil, []) |> merge(op, fields)
+  end
+
+  # Each host's frame, by its index.
+  defp frames(%{group: group}, :put, id, %{layout: %{} = layout} = fields, data) do
+    [_type, shape] = fields.type
+    shape = if is_tuple(shape), do: Tuple.to_list(shape), else: shape
+
+    data
+    |> Blocks.cut(shape, layout, group.places, length(group.hosts))
+    |> Enum.with_index(&{&2, Frame.request(:put_blocks, id, fields, &1)})
+    |> Map.new()
+  end
+
+  defp frames(%{group: group}, op, id, fields, payload) do
+    frame = Frame.request(if(op == :read, do: :read_blocks, else: op), id, fields, payload)
+    Map.from_keys(Enum.to_list(0..(length(group.hosts) - 1)), frame)
+  end
+
+  defp merge(outcomes, op, fields) do
+    cond do
+      failure = Enum.find(outcomes, &(elem(&1, 0) != :ok)) ->
+        failure
+
+      op == :read ->
+        case Blocks.join(for({:ok, value, data} <- outcomes, do: {value, data}), fields[:limit]) do
+          {:ok, data} -> {:ok, nil, data}
+          :error -> :incomplete
+        end
+
+      true ->
+        # The same host's answer each time, whichever came first.
+        Enum.min(outcomes)
+    end
+  end
+
+  defp in_order(link, fun) do
+    Agent.get(link.group.sequencer, fn nil -> fun.() end, :infinity)
+  catch
+    :exit, _reason -> :closed
+  end
+
+  # The sequencer may be waiting for the program whose hook this is.
+  defp later(link, frames) do
+    Agent.cast(link.group.sequencer, fn nil -> write(link, frames) && nil end)
+    {:ok, nil, <<>>}
+  end
+
+  defp write(%{group: %{hosts: hosts}}, frames) do
+    written = for {index, frame} <- frames, do: Connection.write(Enum.at(hosts, index), frame)
+    if :closed in written, do: :closed, else: :ok
+  end
+
+  defp converse(link, frames, turn, opts) do
+    ref = :erlang.monitor(:process, link.owner, alias: :demonitor)
+    held = Map.take(Side.held(link) || %{}, Map.keys(frames))
+    for {index, leg} <- held, do: Leg.exchange(leg, frames[index], ref)
+    fresh = start_legs(link, Map.drop(frames, Map.keys(held)), turn, ref)
+    timeout = opts[:timeout] || :infinity
+
+    talk = %{
+      link: link,
+      ref: ref,
+      hosts: Map.new(Map.merge(held, fresh), fn {index, leg} -> {leg, index} end),
+      expected: map_size(frames),
+      on_callback: opts[:on_callback],
+      deadline: Side.deadline(timeout),
+      calling: [],
+      outcomes: [],
+      raised: nil
+    }
+
+    {fate, outcomes} =
+      case gather(talk) do
+        :timeout -> {:close, [{:error, Connection.abandon(link, Side.overdue(timeout))}]}
+        outcomes -> {:reuse, outcomes}
+      end
+
+    for {_index, leg} <- fresh, do: Leg.finish(leg, fate)
+    Process.demonitor(ref, [:flush])
+    flush(ref)
+    outcomes
+  end
+
+  defp start_legs(link, frames, turn, ref) do
+    caller = self()
+
+    start = fn ->
+      Map.new(frames, fn {index, frame} ->
+        {index, Leg.start(link, Enum.at(link.group.hosts, index), frame, caller, ref)}
+      end)
+    end
+
+    if turn do
+      announce = fn -> write(link, frames(link, :turn, 0, %{turn: turn}, [])) end
+      with :closed <- in_order(link, fn -> announce.() && start.() end), do: %{}
+    else
+      start.()
+    end
+  end
+
+  defp gather(%{outcomes: outcomes, expected: expected} = talk) when length(outcomes) == expected,
+    do: if(talk.raised, do: [talk.raised], else: outcomes)
+
+  # Every host runs a program "on one device", so its hook fires on each. It is answered once.
+  defp gather(%{calling: [{_leg, value, payload} | _] = calling} = talk)
+       when length(calling) + length(talk.outcomes) == talk.expected,
+       do: answer(%{talk | calling: []}, Enum.map(calling, &elem(&1, 0)), value, payload)
+
+  defp gather(%{ref: ref} = talk) do
+    receive do
+      {^ref, leg, {:callback, %{"mirrored" => true} = value, payload}} ->
+        gather(%{talk | calling: [{leg, value, payload} | talk.calling]})
+
+      {^ref, leg, {:callback, value, payload}} ->
+        answer(talk, [leg], value, payload)
+
+      {^ref, _leg, outcome} ->
+        gather(%{talk | outcomes: [outcome | talk.outcomes]})
+
+      {:DOWN, ^ref, _, _, reason} ->
+        [{:error, Connection.as_error(reason)}]
+    after
+      Side.remaining(talk.deadline) -> :timeout
+    end
+  end
+
+  defp answer(talk, legs, value, payload) do
+    held = Map.new(legs, &{talk.hosts[&1], &1})
+    run = fn -> talk.on_callback.(value, payload) end
+
+    {resume, raised} =
+      case talk.raised || Side.answer(talk.link, held, run) do
+        {:ok, resume} -> {resume, nil}
+        raised -> {Side.refusal(), raised}
+      end
+
+    if Side.remaining(talk.deadline) == 0 do
+      :timeout
+    else
+      for leg <- legs, do: Leg.exchange(leg, resume, talk.ref)
+      gather(%{talk | raised: raised})
+    end
+  end
+
+  defp flush(ref) do
+    receive do
+      {^ref, _leg, _outcome} -> flush(ref)
+    after
+      0 -> :ok
+    end
+  end
+end

@@ -1,0 +1,51 @@
+defmodule NxBridge.Servers do
+  @moduledoc false
+  # Runs `bridge serve` on loopback. The servers end with the process that started them.
+
+  alias NxBridge.Link.{Client, Python}
+
+  @token "only-for-tests"
+  @until_hang_up ~S(exec 3<&0; { cat <&3; kill -KILL $$; } >/dev/null 2>&1 & exec "$@")
+
+  @doc "Starts a group, and makes `client` connect to it. Returns the hosts' OS pids."
+  def group(client, size, flags) do
+    coordinator = ["--coordinator", "127.0.0.1:#{free_port()}", "--num-processes", size]
+    ports = for id <- 0..(size - 1), do: start(flags ++ coordinator ++ ["--process-id", id])
+    addresses = Enum.map(ports, &address(&1, []))
+    clients = Application.get_env(:nx_bridge, :clients)
+    # Any order will do.
+    config = [connect: Enum.reverse(addresses), token: @token, silence_timeout: 60_000]
+    Application.put_env(:nx_bridge, :clients, Keyword.put(clients, client, config))
+    Client.stop(client)
+    for port <- ports, do: elem(Port.info(port, :os_pid), 1)
+  end
+
+  defp start(flags) do
+    {:ok, python} = Python.resolve([])
+    serve = ~w(-P -m bridge serve --platform cpu --listen 127.0.0.1:0)
+    args = ["-c", @until_hang_up, "sh", python.executable] ++ serve ++ Enum.map(flags, &"#{&1}")
+    env = for {k, v} <- [{"NX_BRIDGE_TOKEN", @token} | python.env], do: {~c"#{k}", ~c"#{v}"}
+    opts = [:binary, :exit_status, :stderr_to_stdout, line: 65_536, args: args, env: env]
+    Port.open({:spawn_executable, "/bin/sh"}, opts)
+  end
+
+  defp address(port, log) do
+    receive do
+      {^port, {:data, {_eol, line}}} ->
+        case Regex.run(~r/"event": "listening", "address": "(.+?)"/, line) do
+          [_, address] -> address
+          nil -> address(port, [log, line, ?\n])
+        end
+
+      {^port, {:exit_status, _status}} ->
+        raise "the server did not start:\n#{log}"
+    end
+  end
+
+  defp free_port do
+    {:ok, socket} = :gen_tcp.listen(0, ip: {127, 0, 0, 1})
+    {:ok, port} = :inet.port(socket)
+    :gen_tcp.close(socket)
+    port
+  end
+end
