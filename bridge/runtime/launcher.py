@@ -18,7 +18,8 @@ class Launcher:
     would not do: it may be donated, and holding it would keep its memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, in_flight: int = IN_FLIGHT) -> None:
+        self._in_flight = in_flight
         self._lock = threading.Lock()
         self._running: deque[jax.Array] = deque()
 
@@ -26,10 +27,17 @@ class Launcher:
         self, program: Callable[..., list[jax.Array]], args: Sequence[object]
     ) -> list[jax.Array]:
         with self._lock:
-            if len(self._running) == IN_FLIGHT:
-                # A failure is reported to whoever reads that program's results.
-                with contextlib.suppress(jax.errors.JaxRuntimeError):
-                    self._running.popleft().block_until_ready()
+            self._wait(self._in_flight - 1)
             results = program(*args)
             self._running.append(results[-1])
         return results
+
+    def wait_for_all(self) -> None:
+        with self._lock:
+            self._wait(0)
+
+    def _wait(self, left: int) -> None:
+        while len(self._running) > left:
+            # A failure is reported to whoever reads that program's results.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                self._running.popleft().block_until_ready()

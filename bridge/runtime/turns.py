@@ -12,7 +12,7 @@ import jax
 
 from bridge.errors import BridgeError, Reason
 from bridge.runtime import callbacks
-from bridge.runtime.launcher import Launcher
+from bridge.runtime.launcher import IN_FLIGHT, Launcher
 
 
 @dataclass(slots=True)
@@ -51,8 +51,9 @@ def pass_on() -> None:
 class OrderedLauncher(Launcher):
     """`steps` counts launches and turns, so that hosts can tell whether they are in step."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, platform: str) -> None:
+        # The CPU starts each program once its inputs are ready, not in the order of launching.
+        super().__init__(1 if platform == "cpu" else IN_FLIGHT)
         self.steps = 0
         self.main_thread: int | None = None
 

@@ -33,7 +33,7 @@ class Host:
         self.group = group
         self.give_up = give_up
         self.vacancy = threading.Semaphore()
-        platform.launcher = self.launcher = OrderedLauncher()
+        platform.launcher = self.launcher = OrderedLauncher(platform.name)
 
     def open_session(self, client: Client, hello: Fields) -> Session:
         if hello.optional("hosts", int) != self.group.size:
@@ -104,6 +104,9 @@ class _HostSession(Session):
         _wait(turn.granted, self._drained)
         turns.hold(turn)
         try:
+            if op != "run":
+                # Orbax launches collectives of its own, past the launcher.
+                self._host.launcher.wait_for_all()
             super()._serve_aside(channel, op, id_, fields)
         finally:
             turns.pass_on()

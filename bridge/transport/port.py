@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import io
 import logging
 import os
@@ -24,7 +25,7 @@ _IN, _OUT = 3, 4
 _PR_SET_PDEATHSIG = 1
 
 
-def main() -> None:
+def set_up_process() -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
     if sys.platform == "linux":
         # Ends the sidecar with the VM even while native code holds the interpreter.
@@ -32,8 +33,12 @@ def main() -> None:
     allow_deep_graphs()
     for descriptor in (_IN, _OUT):
         os.set_inheritable(descriptor, False)
-    with io.BufferedReader(AttentiveReader(_IN), 1 << 16) as reader, contextlib.suppress(Closed):
-        _serve(Channel(reader, _write))
+
+
+def serve(descriptor: int, write: Callable[[Bytes], None]) -> None:
+    """Serve the main channel that arrives on `descriptor`, and then end the process."""
+    with io.BufferedReader(AttentiveReader(descriptor), 1 << 16) as reader, contextlib.suppress(Closed):
+        _serve(Channel(reader, write))
     # A normal exit would wait for whatever the devices are still computing.
     os._exit(0)
 
@@ -53,9 +58,9 @@ def _serve(channel: Channel) -> None:
     listener.remove()
 
 
-def _write(data: Bytes) -> None:
+def write_all(descriptor: int, data: Bytes) -> None:
     while data:
-        data = data[os.write(_OUT, data) :]
+        data = data[os.write(descriptor, data) :]
 
 
 def _exit_on_hang_up(clean_up: Callable[[], None]) -> None:
@@ -67,4 +72,5 @@ def _exit_on_hang_up(clean_up: Callable[[], None]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    set_up_process()
+    serve(_IN, functools.partial(write_all, _OUT))

@@ -6,6 +6,10 @@ Each is a context manager that is given a temporary folder, starts what it needs
 
 import contextlib
 import json
+import os
+from pathlib import Path
+
+import pytest
 
 from tests import servers
 from tests.cross.beam import Transport
@@ -37,4 +41,16 @@ def group(folder):
         yield Transport(f"connect: {json.dumps([host.address for host in hosts])}", servers.ENV)
 
 
-TRANSPORTS = [port, unix, tls, group]
+@contextlib.contextmanager
+def erlport(folder):
+    """Of the libraries at hand, the VM gets erlport alone."""
+    libraries = [*os.environ.get("ERL_LIBS", "").split(":"), "~/.local/share/erlang/lib"]
+    found = [app for lib in libraries if lib for app in Path(lib).expanduser().glob("erlport*")]
+    found += Path(servers.ROOT).glob("elixir_client/_build/test/lib/erlport")
+    if not found:
+        pytest.skip("erlport is not installed")
+    (folder / "erlport").symlink_to(found[0])
+    yield Transport("platform: :cpu, devices: 4, transport: :erlport", {"ERL_LIBS": str(folder)})
+
+
+TRANSPORTS = [port, unix, tls, group, erlport]

@@ -10,23 +10,42 @@ defmodule NxBridge.Servers do
   @doc "Starts a group, and makes `client` connect to it. Returns the hosts' OS pids."
   def group(client, size, flags) do
     coordinator = ["--coordinator", "127.0.0.1:#{free_port()}", "--num-processes", size]
-    ports = for id <- 0..(size - 1), do: start(flags ++ coordinator ++ ["--process-id", id])
-    addresses = Enum.map(ports, &address(&1, []))
+    starter = self()
+
+    hosts =
+      for id <- 0..(size - 1),
+          do: spawn_link(fn -> run(flags ++ coordinator ++ ["--process-id", id], starter) end)
+
+    {addresses, os_pids} = Enum.unzip(for host <- hosts, do: receive(do: ({^host, up} -> up)))
     clients = Application.get_env(:nx_bridge, :clients)
     # Any order will do.
     config = [connect: Enum.reverse(addresses), token: @token, silence_timeout: 60_000]
     Application.put_env(:nx_bridge, :clients, Keyword.put(clients, client, config))
     Client.stop(client)
-    for port <- ports, do: elem(Port.info(port, :os_pid), 1)
+    os_pids
   end
 
-  defp start(flags) do
+  defp run(flags, starter) do
     {:ok, python} = Python.resolve([])
     serve = ~w(-P -m bridge serve --platform cpu --listen 127.0.0.1:0)
     args = ["-c", @until_hang_up, "sh", python.executable] ++ serve ++ Enum.map(flags, &"#{&1}")
     env = for {k, v} <- [{"NX_BRIDGE_TOKEN", @token} | python.env], do: {~c"#{k}", ~c"#{v}"}
     opts = [:binary, :exit_status, :stderr_to_stdout, line: 65_536, args: args, env: env]
-    Port.open({:spawn_executable, "/bin/sh"}, opts)
+    port = Port.open({:spawn_executable, "/bin/sh"}, opts)
+    {:os_pid, os_pid} = Port.info(port, :os_pid)
+    send(starter, {self(), {address(port, []), os_pid}})
+    show_errors(port, Process.monitor(starter))
+  end
+
+  defp show_errors(port, ref) do
+    receive do
+      {^port, {:data, {_eol, line}}} ->
+        if line =~ ~s("level": "error"), do: IO.puts(line)
+        show_errors(port, ref)
+
+      {:DOWN, ^ref, _, _, _} ->
+        :ok
+    end
   end
 
   defp address(port, log) do

@@ -13,7 +13,7 @@ defmodule NxBridge.Link.Config do
     tpu: [platform: :tpu]
   ]
 
-  @sidecar_keys [:platform, :devices, :preallocate, :memory_fraction, :plugin, :default_device_id]
+  @sidecar_keys ~w(platform devices preallocate memory_fraction plugin transport default_device_id)a
   @server_keys [:connect, :token, :tls, :silence_timeout, :default_device_id]
   @platforms [:cpu, :cuda, :rocm, :tpu]
 
@@ -100,6 +100,7 @@ defmodule NxBridge.Link.Config do
   end
 
   defp expectation(:platform, value), do: {value in @platforms, "one of #{inspect(@platforms)}"}
+  defp expectation(:transport, value), do: {value in [:port, :erlport], ":port or :erlport"}
   defp expectation(:devices, n), do: {is_integer(n) and n > 0, "a positive integer"}
   defp expectation(:default_device_id, n), do: {is_integer(n) and n >= 0, "a device id"}
   defp expectation(:preallocate, value), do: {is_boolean(value), "a boolean"}

@@ -7,7 +7,7 @@ defmodule NxBridge.Link.Connection do
   use GenServer
 
   alias NxBridge.{Error, Link}
-  alias NxBridge.Link.{Client, Collector, Frame, Group, Pool, Remote, Sidecar}
+  alias NxBridge.Link.{Client, Collector, Erlport, Frame, Group, Pool, Remote, Sidecar}
 
   @start_ms 120_000
   @last_words_ms 1_500
@@ -74,8 +74,16 @@ defmodule NxBridge.Link.Connection do
     Error.new(:timeout, why <> "; the sidecar was restarted, and its tensors are lost")
   end
 
-  # A caller that was busy when the connection ended gets no reason from its monitor.
-  defp last_words(%{client: client, session: session}) do
+  @doc "Called by a link's owner as it ends."
+  @spec announce_end(Link.t(), term()) :: :ok
+  def announce_end(link, reason) do
+    :persistent_term.put({__MODULE__, link.client}, {link.session, as_error(reason)})
+    Client.withdraw(link)
+  end
+
+  @doc "Why the link ended. A caller that was busy then gets no reason from its monitor."
+  @spec last_words(Link.t()) :: Error.t()
+  def last_words(%{client: client, session: session}) do
     case :persistent_term.get({__MODULE__, client}, nil) do
       {^session, error} -> error
       _earlier_or_none -> Link.ended()
@@ -103,7 +111,11 @@ defmodule NxBridge.Link.Connection do
   @impl true
   def handle_call({:open, name, config}, from, state) do
     {module, patience} =
-      if config[:connect], do: {Remote, Remote.silence(config)}, else: {Sidecar, @start_ms}
+      cond do
+        config[:connect] -> {Remote, Remote.silence(config)}
+        config[:transport] == :erlport -> {Erlport, @start_ms}
+        true -> {Sidecar, @start_ms}
+      end
 
     case module.start(name, config) do
       {:ok, transport, writer} ->
@@ -129,27 +141,26 @@ defmodule NxBridge.Link.Connection do
   def handle_info({:hello_overdue, who}, state),
     do: stop(state, :startup, "#{who} did not answer the hello in time")
 
-  def handle_info({:EXIT, pid, reason}, state) when is_pid(pid) and reason != :normal,
-    do: stop(state, :disconnected, Exception.format_exit(reason))
-
   def handle_info(message, state) do
     case state.module.handle(state.transport, message) do
       {:data, data} when state.buffer == <<>> -> deliver(data, state)
       {:data, data} -> deliver(state.buffer <> data, state)
-      {:ok, transport} -> {:noreply, %{state | transport: transport}}
+      {:ok, transport} -> unless_crashed(message, %{state | transport: transport})
       {:ended, why} -> stop(state, if(state.opening, do: :startup, else: :disconnected), why)
     end
   end
 
   @impl true
   def terminate(reason, state) do
-    if link = state.link do
-      :persistent_term.put({__MODULE__, link.client}, {link.session, as_error(reason)})
-      Client.withdraw(link)
-    end
-
+    # A host's end is announced by its group.
+    if state.link && !state.link.welcome["group"], do: announce_end(state.link, reason)
     if state.transport, do: state.module.stop(state.transport)
   end
+
+  defp unless_crashed({:EXIT, pid, reason}, state) when is_pid(pid) and reason != :normal,
+    do: stop(state, :disconnected, Exception.format_exit(reason))
+
+  defp unless_crashed(_message, state), do: {:noreply, state}
 
   defp deliver(buffer, state) do
     case {Frame.split(buffer), state.link} do

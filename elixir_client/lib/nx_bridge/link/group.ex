@@ -8,7 +8,7 @@ defmodule NxBridge.Link.Group do
   use GenServer
 
   alias NxBridge.{Error, Link}
-  alias NxBridge.Link.{Client, Collector, Connection}
+  alias NxBridge.Link.{Collector, Connection}
 
   @enforce_keys [:hosts, :places, :sequencer]
   defstruct @enforce_keys
@@ -49,7 +49,7 @@ defmodule NxBridge.Link.Group do
     do: {:stop, {:shutdown, Connection.as_error(reason)}, link}
 
   @impl true
-  def terminate(_reason, link), do: if(link, do: Client.withdraw(link))
+  def terminate(reason, link), do: if(link, do: Connection.announce_end(link, reason))
 
   defp open_each([], _name, _config), do: {:ok, []}
 

@@ -1,53 +1,40 @@
 defmodule NxBridge.Link.Sidecar do
   @moduledoc false
   # A sidecar that the client owns, as a port. Frames use descriptors 3 and 4, because libraries
-  # print to stdout. Erlang then captures no output, so a second port reads it through a FIFO. That
-  # also catches what is printed before Python runs and as it aborts.
+  # print to stdout.
 
   @behaviour NxBridge.Link.Transport
 
-  require Logger
-
   alias NxBridge.Error
-  alias NxBridge.Link.{Python, Socket}
+  alias NxBridge.Link.{Log, Python, Socket}
 
-  defstruct [:name, :port, :os_pid, :log, tail: []]
-
-  @type t :: %__MODULE__{}
+  defstruct [:port, :os_pid, :log]
 
   @version Mix.Project.config()[:version]
-  @tail_lines 20
-  @drain_ms 300
-
-  @relay ~S(mkfifo -m 600 "$1" && echo ready && exec cat "$1")
   @launch ~S(exec >"$1" 2>&1 </dev/null; rm -f "$1"; shift; exec "$@")
 
   @impl true
   def start(name, config) do
-    fifo =
-      Path.join(System.tmp_dir!(), "nx_bridge-#{Base.encode16(:crypto.strong_rand_bytes(8))}")
-
-    with {:ok, python} <- Python.resolve(config), {:ok, log} <- relay(fifo) do
+    with {:ok, python} <- Python.resolve(config), {:ok, log} <- Log.start(name) do
       env = for {key, value} <- python.env, do: {to_charlist(key), to_charlist(value)}
-      args = [fifo, python.executable, "-u", "-P", "-m", "bridge.transport.port"]
-      port = shell(@launch, args, [:nouse_stdio, :stream, env: env])
+
+      args = [
+        "-c",
+        @launch,
+        "nx_bridge",
+        log.fifo,
+        python.executable,
+        "-u",
+        "-P",
+        "-m",
+        "bridge.transport.port"
+      ]
+
+      opts = [:binary, :exit_status, :nouse_stdio, :stream, args: args, env: env]
+      port = Port.open({:spawn_executable, "/bin/sh"}, opts)
       os_pid = with {:os_pid, os_pid} <- Port.info(port, :os_pid), do: os_pid
-      {:ok, %__MODULE__{name: name, port: port, os_pid: os_pid, log: log}, port}
+      {:ok, %__MODULE__{port: port, os_pid: os_pid, log: log}, port}
     end
-  end
-
-  defp relay(fifo) do
-    log = shell(@relay, [fifo], [:stderr_to_stdout, line: 4096])
-
-    receive do
-      {^log, {:data, {:eol, "ready"}}} -> {:ok, log}
-      {^log, other} -> {:error, Error.new(:startup, "cannot create #{fifo}: #{inspect(other)}")}
-    end
-  end
-
-  defp shell(script, args, opts) do
-    args = ["-c", script, "nx_bridge" | args]
-    Port.open({:spawn_executable, "/bin/sh"}, [:binary, :exit_status, args: args] ++ opts)
   end
 
   @impl true
@@ -85,39 +72,9 @@ defmodule NxBridge.Link.Sidecar do
   def handle(%{port: port, log: log} = sidecar, message) do
     case message do
       {^port, {:data, data}} -> {:data, data}
-      {^port, {:exit_status, status}} -> ended(sidecar, "exited with status #{status}")
-      {:EXIT, ^port, reason} -> ended(sidecar, "closed its port (#{inspect(reason)})")
-      {^log, {:data, {_eol, line}}} -> {:ok, logged(sidecar, line)}
-      {^log, {:exit_status, _}} -> {:ok, %{sidecar | log: nil}}
-      _other -> {:ok, sidecar}
-    end
-  end
-
-  defp logged(sidecar, line) do
-    line = String.replace_invalid(line)
-    level = if line =~ ~r/^(WARNING|ERROR|[EF]\d{4} )/, do: :warning, else: :info
-    Logger.log(level, "NxBridge sidecar #{inspect(sidecar.name)}: #{line}")
-    %{sidecar | tail: Enum.take([line | sidecar.tail], @tail_lines)}
-  end
-
-  defp ended(sidecar, how) do
-    case drain(sidecar, System.monotonic_time(:millisecond) + @drain_ms).tail do
-      [] ->
-        {:ended, "the sidecar #{how}, and logged nothing"}
-
-      tail ->
-        {:ended, "the sidecar #{how}. Its log ends:\n" <> Enum.join(Enum.reverse(tail), "\n")}
-    end
-  end
-
-  defp drain(%{log: nil} = sidecar, _deadline), do: sidecar
-
-  defp drain(%{log: log} = sidecar, deadline) do
-    receive do
-      {^log, _} = message ->
-        with {:ok, sidecar} <- handle(sidecar, message), do: drain(sidecar, deadline)
-    after
-      max(deadline - System.monotonic_time(:millisecond), 0) -> sidecar
+      {^port, {:exit_status, status}} -> Log.ended(log, "exited with status #{status}")
+      {:EXIT, ^port, reason} -> Log.ended(log, "closed its port (#{inspect(reason)})")
+      _other -> {:ok, %{sidecar | log: Log.handle(log, message)}}
     end
   end
 

@@ -74,17 +74,17 @@ defmodule NxBridge.Link.Group.Requests do
       write(link, frames)
     end)
 
-    outcomes = replies(ref, length(hosts), [])
+    outcomes = replies(link, ref, length(hosts), [])
     Process.demonitor(ref, [:flush])
     merge(outcomes, op, fields)
   end
 
-  defp replies(_ref, 0, outcomes), do: outcomes
+  defp replies(_link, _ref, 0, outcomes), do: outcomes
 
-  defp replies(ref, count, outcomes) do
+  defp replies(link, ref, count, outcomes) do
     receive do
-      {^ref, outcome} -> replies(ref, count - 1, [outcome | outcomes])
-      {:DOWN, ^ref, _, _, reason} -> [{:error, Connection.as_error(reason)}]
+      {^ref, outcome} -> replies(link, ref, count - 1, [outcome | outcomes])
+      {:DOWN, ^ref, _, _, _} -> [{:error, Connection.last_words(link)}]
     end
   end
 
@@ -213,8 +213,8 @@ defmodule NxBridge.Link.Group.Requests do
       {^ref, _leg, outcome} ->
         gather(%{talk | outcomes: [outcome | talk.outcomes]})
 
-      {:DOWN, ^ref, _, _, reason} ->
-        [{:error, Connection.as_error(reason)}]
+      {:DOWN, ^ref, _, _, _} ->
+        [{:error, Connection.last_words(talk.link)}]
     after
       Side.remaining(talk.deadline) -> :timeout
     end
