@@ -43,6 +43,13 @@ def chain(length):
     return program([value(0)], nodes, [length])
 
 
+def endless():
+    """Never ends if the scalar `x` is not 0."""
+    condition = [[value(1), value(2)], [], [1]]
+    body = [[value(3), value(4)], [node("add", [3, 4], [value(5)])], [3, 5]]
+    return program([value(0)], [node("while", [0, 0], [value(6), value(7)], condition, body)], [7])
+
+
 def nested(depth, ops=("call",)):
     """`x` doubled inside `depth` graphs. `ops` take turns; a `while` runs once."""
     one = (1).to_bytes(4, "little")

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from bridge.wire import Channel
+
 TOKEN = "only-for-tests"
 ENV = {"NX_BRIDGE_TOKEN": TOKEN}
 COMMAND = [sys.executable, "-m", "bridge", "serve"]
@@ -26,6 +28,21 @@ def eventually(condition, seconds=90):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return result
+
+
+@contextlib.contextmanager
+def dial(address):
+    """A bare channel to a server on loopback."""
+    with (
+        socket.create_connection(("127.0.0.1", int(address.split(":")[1])), timeout=60) as peer,
+        peer.makefile("rb") as reader,
+    ):
+        yield Channel(reader, peer.sendall)
+
+
+def request(channel, op, fields):
+    channel.send([op, 1, fields])
+    return channel.receive()
 
 
 def certificates(folder, name="IP:127.0.0.1"):

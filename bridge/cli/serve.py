@@ -83,7 +83,7 @@ def serve(
         raise typer.BadParameter("it needs --tls-cert", param_hint="--tls-key")
     tls = tls_context(tls_cert, tls_key) if tls_cert else None
     policy = Policy(_token(token_file), tls, data_dir, max_connections)
-    _check_exposure(where, policy, no_tls)
+    check_exposure(where, policy, no_tls)
     membership = _membership(coordinator, num_processes, process_id)
     listener = address.listen(where)
     http = address.listen(address.Tcp.parse(metrics)) if metrics else None
@@ -155,7 +155,7 @@ def _membership(
     return where.resolve()[1], where.port, size, index
 
 
-def _check_exposure(where: address.Address, policy: Policy, no_tls: bool) -> None:
+def check_exposure(where: address.Address, policy: Policy, no_tls: bool) -> None:
     if isinstance(where, Path):
         return
     if policy.token is None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from bridge.graph.types import TensorType
 from bridge.requests.table import Later, Reply, Request, handles
@@ -30,12 +31,12 @@ def _put_blocks(request: Request) -> None:
     sharding = requested_sharding(request, type_.shape)
     request.client.platform.require(type_, "the tensor")
     block = TensorType(type_.dtype, sharding.shard_shape(type_.shape))
-    starts = sorted(
-        set(map(_start, sharding.addressable_devices_indices_map(type_.shape).values()))
-    )
-    blocks = {start: receive(request.channel, block) for start in starts}
-    array = jax.make_array_from_callback(
-        type_.shape, sharding, lambda index: blocks[_start(index)], type_.dtype.storage
+    indices = sharding.addressable_devices_indices_map(type_.shape)
+    starts = {device: _start(index) for device, index in indices.items()}
+    blocks = {start: receive(request.channel, block) for start in sorted(set(starts.values()))}
+    pieces = [transfer.put(blocks[at], SingleDeviceSharding(d)) for d, at in starts.items()]
+    array = jax.make_array_from_single_device_arrays(
+        type_.shape, sharding, pieces, dtype=type_.dtype.storage
     )
     request.client.buffers.store(request.fields.get("out", int), [array])
 

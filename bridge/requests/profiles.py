@@ -15,7 +15,7 @@ def _profile(request: Request) -> Reply:
     buffers = request.client.buffers
 
     def work() -> list[Executable]:
-        request.ask({}, [])
+        request.ask({"mirrored": True}, [])
         for array in list(buffers.arrays.values()):
             with contextlib.suppress(jax.errors.JaxRuntimeError, RuntimeError):
                 array.block_until_ready()

@@ -20,6 +20,14 @@ defmodule Cross.Scenario do
 
   def link, do: Link.fetch!(:cross)
 
+  @doc "A fresh connection of a second client, `:other`."
+  def connect(config) do
+    clients = Application.fetch_env!(:nx_bridge, :clients)
+    Application.put_env(:nx_bridge, :clients, Keyword.put(clients, :other, config))
+    Link.Client.stop(:other)
+    Link.fetch!(:other)
+  end
+
   def pack(numbers), do: for(n <- numbers, into: <<>>, do: <<n::32-signed-native>>)
   def unpack(data), do: for(<<n::32-signed-native <- data>>, do: n)
 

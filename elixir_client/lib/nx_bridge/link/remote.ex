@@ -102,7 +102,7 @@ defmodule NxBridge.Link.Remote do
         {:data, data}
 
       {kind, _socket} when kind in [:tcp_closed, :ssl_closed] ->
-        ended(remote, "closed the connection: see its log")
+        ended(remote, "closed the connection: see its log, and that both sides agree on TLS")
 
       {kind, _socket, reason} when kind in [:tcp_error, :ssl_error] ->
         ended(remote, "cannot be reached (#{Socket.describe(reason)})")

@@ -197,7 +197,7 @@ defmodule NxBridge.Link.Group.Requests do
   defp gather(%{outcomes: outcomes, expected: expected} = talk) when length(outcomes) == expected,
     do: if(talk.raised, do: [talk.raised], else: outcomes)
 
-  # Every host runs a program "on one device", so its hook fires on each. It is answered once.
+  # Every host runs a program "on one device" or a profile, so each calls back. It is answered once.
   defp gather(%{calling: [{_leg, value, payload} | _] = calling} = talk)
        when length(calling) + length(talk.outcomes) == talk.expected,
        do: answer(%{talk | calling: []}, Enum.map(calling, &elem(&1, 0)), value, payload)
