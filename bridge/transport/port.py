@@ -37,7 +37,10 @@ def set_up_process() -> None:
 
 def serve(descriptor: int, write: Callable[[Bytes], None]) -> None:
     """Serve the main channel that arrives on `descriptor`, and then end the process."""
-    with io.BufferedReader(AttentiveReader(descriptor), 1 << 16) as reader, contextlib.suppress(Closed):
+    with (
+        io.BufferedReader(AttentiveReader(descriptor), 1 << 16) as reader,
+        contextlib.suppress(Closed),
+    ):
         _serve(Channel(reader, write))
     # A normal exit would wait for whatever the devices are still computing.
     os._exit(0)

@@ -122,7 +122,7 @@ def test_a_disconnect_frees_the_clients_buffers():
         x = client.put(ONE)
         with client.aside():
             client.run(client.compile(programs.add(1)), x, x)
-        assert served.metric("buffer_bytes") == 8
+        assert served.metric("buffers") == 2
     eventually(lambda: served.metric("connections") == 0)
     assert len(jax.live_arrays()) <= before
     assert (served.metric("clients"), served.metric("compiles_total")) == (0, 1)
