@@ -70,7 +70,6 @@ class _HostSession(Session):
 
     def serve_main(self, channel: Channel) -> None:
         self._main = channel
-        self._host.launcher.main_thread = threading.get_ident()
         try:
             super().serve_main(channel)
         finally:
@@ -86,6 +85,8 @@ class _HostSession(Session):
 
     def _serve_in_order(self, channel: Channel, op: str, id_: int, fields: Fields) -> None:
         if op != "turn":
+            # The host where a hook fired runs the hook's requests out of order.
+            self._host.launcher.main_thread = None if "alone" in fields else threading.get_ident()
             super()._serve_in_order(channel, op, id_, fields)
             return
         turn = self._turn(fields)

@@ -6,9 +6,12 @@ defmodule NxBridge.Link.Group.Leg do
   alias NxBridge.Link
   alias NxBridge.Link.{Connection, Pool, Socket}
 
-  @doc "Sends `{reply_to, leg, outcome}` for this frame, and for each that it is given later."
-  @spec start(Link.t(), Link.t(), iodata(), pid(), reference()) :: pid()
-  def start(link, host, frame, caller, reply_to) do
+  @doc """
+  Sends `{reply_to, leg, outcome}` for this frame, and for each that it is given later. Calls `undo`
+  if the caller never takes the result.
+  """
+  @spec start(Link.t(), Link.t(), iodata(), {pid(), reference()}, (-> term())) :: pid()
+  def start(link, host, frame, {caller, reply_to}, undo) do
     spawn(fn ->
       watch = Process.monitor(caller)
 
@@ -16,6 +19,7 @@ defmodule NxBridge.Link.Group.Leg do
         {:ok, loan, socket} ->
           fate = converse({link, host, socket, watch}, frame, reply_to)
           Pool.checkin(host.pool, loan, fate)
+          if fate == :close, do: undo.()
 
         {:error, error} ->
           fail(link, error)

@@ -27,9 +27,9 @@ defmodule NxBridge.Link.Group.Requests do
         later(link, frames(link, op, 0, fields, payload))
 
       held ->
-        frames = frames(link, op, 0, Map.put(fields, :alone, true), payload)
-        later(link, Map.drop(frames, Map.keys(held)))
-        link |> converse(Map.take(frames, Map.keys(held)), nil, []) |> merge(op, fields)
+        frames = &frames(link, op, &1, Map.put(fields, :alone, true), payload)
+        later(link, Map.drop(frames.(0), Map.keys(held)))
+        link |> converse(Map.take(frames.(1), Map.keys(held)), fields, []) |> merge(op, fields)
     end
   end
 
@@ -59,8 +59,8 @@ defmodule NxBridge.Link.Group.Requests do
 
       true ->
         turn = if op in @ordered and held == nil, do: System.unique_integer([:positive])
-        frames = frames(link, op, 1, Map.put(fields, :turn, turn), payload)
-        link |> converse(frames, turn, opts) |> merge(op, fields)
+        fields = Map.put(fields, :turn, turn)
+        link |> converse(frames(link, op, 1, fields, payload), fields, opts) |> merge(op, fields)
     end
   end
 
@@ -92,8 +92,8 @@ defmodule NxBridge.Link.Group.Requests do
     frames = frames(link, op, 1, Map.put(fields, :alone, true), payload)
     one = Map.take(frames, link |> Side.held() |> Map.keys() |> Enum.take(1))
 
-    with :incomplete <- link |> converse(one, nil, []) |> merge(op, fields),
-         do: link |> converse(frames(link, op, 1, fields, payload), nil, []) |> merge(op, fields)
+    with :incomplete <- link |> converse(one, fields, []) |> merge(op, fields),
+         do: link |> converse(frames(link, op, 1, fields, payload), fields, []) |> merge(op, fields)
   end
 
   # Each host's frame, by its index.
@@ -146,11 +146,11 @@ defmodule NxBridge.Link.Group.Requests do
     if :closed in written, do: :closed, else: :ok
   end
 
-  defp converse(link, frames, turn, opts) do
+  defp converse(link, frames, fields, opts) do
     ref = :erlang.monitor(:process, link.owner, alias: :demonitor)
     held = Map.take(Side.held(link) || %{}, Map.keys(frames))
     for {index, leg} <- held, do: Leg.exchange(leg, frames[index], ref)
-    fresh = start_legs(link, Map.drop(frames, Map.keys(held)), turn, ref)
+    fresh = start_legs(link, Map.drop(frames, Map.keys(held)), fields, ref)
     timeout = opts[:timeout] || :infinity
 
     talk = %{
@@ -177,12 +177,20 @@ defmodule NxBridge.Link.Group.Requests do
     outcomes
   end
 
-  defp start_legs(link, frames, turn, ref) do
-    caller = self()
+  defp start_legs(link, frames, fields, ref) do
+    {caller, turn} = {self(), fields[:turn]}
+
+    # The frees of a caller that died may have overtaken its request.
+    undo = fn ->
+      with %{out: first} <- fields do
+        ids = Enum.to_list(first..(first + Map.get(fields, :count, 1) - 1)//1)
+        later(link, frames(link, :free, 0, %{ids: ids}, []))
+      end
+    end
 
     start = fn ->
       Map.new(frames, fn {index, frame} ->
-        {index, Leg.start(link, Enum.at(link.group.hosts, index), frame, caller, ref)}
+        {index, Leg.start(link, Enum.at(link.group.hosts, index), frame, {caller, ref}, undo)}
       end)
     end
 
