@@ -93,7 +93,8 @@ defmodule NxBridge.Link.Group.Requests do
     one = Map.take(frames, link |> Side.held() |> Map.keys() |> Enum.take(1))
 
     with :incomplete <- link |> converse(one, fields, []) |> merge(op, fields),
-         do: link |> converse(frames(link, op, 1, fields, payload), fields, []) |> merge(op, fields)
+         do:
+           link |> converse(frames(link, op, 1, fields, payload), fields, []) |> merge(op, fields)
   end
 
   # Each host's frame, by its index.
@@ -125,7 +126,7 @@ defmodule NxBridge.Link.Group.Requests do
 
       true ->
         # The same host's answer each time, whichever came first.
-        Enum.min(outcomes)
+        Enum.max(outcomes)
     end
   end
 
