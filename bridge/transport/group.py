@@ -132,7 +132,9 @@ class _HostSession(Session):
     def _settle(self) -> None:
         """Once the client has gone, check that its last calls reached every host."""
         host, topic = self._host, f"steps/{self._name}"
-        self._gone.wait()
+        # A main channel that is stuck in a collective doesn't see its client leave.
+        while not (self._gone.wait(1) or host.group.published(topic)):
+            pass
         while True:
             if drained := self._drained.is_set():
                 host.group.publish(topic, host.launcher.steps)

@@ -59,9 +59,20 @@ defmodule NxBridge.Link.Socket do
     opts = if opts[:cacertfile], do: opts, else: Keyword.put_new_lazy(opts, :cacerts, &trusted/0)
 
     case :ssl.connect(plain, opts, timeout) do
-      {:ok, socket} -> {:ok, {:ssl, socket, plain}}
+      {:ok, socket} -> {:ok, tap({:ssl, socket, plain}, &close_with_caller/1)}
       error -> with :ok <- :gen_tcp.close(plain), do: error
     end
+  end
+
+  # On its own, `:ssl` would wait to say goodbye to a silent peer, and its writers with it.
+  defp close_with_caller({:ssl, _socket, plain} = socket) do
+    caller = self()
+
+    spawn(fn ->
+      Process.monitor(caller)
+      Port.monitor(plain)
+      receive(do: ({:DOWN, _, kind, _, _} -> kind == :process && close(socket)))
+    end)
   end
 
   defp trusted do
