@@ -52,7 +52,7 @@ def check(path, *, portable):
 
 
 def test_there_are_programs():
-    assert {"unary", "linalg", "step", "sharded_step"} <= {path.stem for path in PROGRAMS}
+    assert {"unary", "step", "sharded_step"} <= {path.stem for path in PROGRAMS}
 
 
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
@@ -60,12 +60,12 @@ def test_gives_the_evaluators_answers(path):
     check(path, portable=False)
 
 
-@pytest.mark.parametrize("name", ["linalg", "reductions", "sorting"])
+@pytest.mark.parametrize("name", ["reductions", "sorting"])
 def test_the_portable_forms_give_the_same_answers(name):
     check(PROGRAMS[0].with_stem(name), portable=True)
 
 
-@pytest.mark.parametrize("name", ["unary", "linalg", "sorting", "fourier", "sharded_step"])
+@pytest.mark.parametrize("name", ["unary", "sorting", "fourier", "sharded_step"])
 def test_a_portable_export_is_plain_stablehlo(name):
     program = decode_program(PROGRAMS[0].with_stem(name).read_bytes())
     text = export_program(program, Format("stablehlo"), "cpu", portable=True).decode()

@@ -12,7 +12,7 @@ from bridge.graph.decode import decode_program
 from bridge.graph.program import Node, Program
 from bridge.requests.table import Reply, Request, handles
 from bridge.requests.tensors import receive
-from bridge.runtime import transfer
+from bridge.runtime import code_space, transfer
 from bridge.runtime.executable import Executable, compile_program
 
 
@@ -36,10 +36,11 @@ def receive_file(request: Request) -> bytes:
 def _compile(request: Request) -> Reply:
     client, fields = request.client, request.fields
     program = receive_program(request)
+    code_space.require()
     executable = compile_program(client.platform, program, fields.get("device", int, 0))
     client.buffers.executables[fields.get("out", int)] = executable
     client.compiles += 1
-    return Reply({"output_specs": executable.output_specs})
+    return Reply({"output_specs": executable.output_specs, "crowded": code_space.is_crowded()})
 
 
 @handles("run")

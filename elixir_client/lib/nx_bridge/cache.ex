@@ -56,6 +56,10 @@ defmodule NxBridge.Cache do
     value
   end
 
+  @doc "Drops the half that was used longest ago."
+  @spec halve(kind()) :: non_neg_integer()
+  def halve(kind), do: evict(table(kind), div(:ets.info(table(kind), :size), 2))
+
   # Keys can be large, so entries are picked and deleted by their stamps.
   defp evict(table, keep) do
     stale =

@@ -5,7 +5,7 @@ defmodule NxBridge.Executable do
   require Logger
 
   alias NxBridge.{Cache, Job, Layout, Link, Notice, Program, Sharding}
-  alias NxBridge.Link.{Client, Handle}
+  alias NxBridge.Link.{Client, Collector, Handle}
 
   defstruct [:handle, :outputs]
 
@@ -32,12 +32,19 @@ defmodule NxBridge.Executable do
     {id, [handle]} = Handle.new(link, [0])
     fields = %{out: id, device: with({_client, id} <- program.home, do: id, else: (_ -> nil))}
 
-    {time, {%{"output_specs" => specs}, _payload}} =
+    {time, {%{"output_specs" => specs} = reply, _payload}} =
       :timer.tc(fn -> Link.aside!(link, :compile, fields, program.data) end)
 
+    if reply["crowded"], do: make_room(link)
     report(link, job, trace_time, time)
     chosen = fn given, spec -> given || Sharding.from_wire(program.home.mesh, spec) end
     %__MODULE__{handle: handle, outputs: Enum.zip_with(program.outputs, specs, chosen)}
+  end
+
+  # Large programs use up the sidecar's room for code long before the cache is full.
+  defp make_room(link) do
+    Enum.each([:plans, :executables], &Cache.halve/1)
+    unless Link.in_hook?(link), do: Collector.sweep(link, :everywhere)
   end
 
   defp report(link, job, trace_time, time) do

@@ -103,6 +103,16 @@ defmodule NxBridge.ExportTest do
         do: assert(Nx.to_number(Nx.all_close(got, wanted, atol: 1.0e-4)) == 1)
   end
 
+  test "all of linear algebra has a portable form", %{tmp_dir: dir} do
+    {:linalg, fun, args} = List.keyfind(NxBridge.OpFamilies.all(), :linalg, 0)
+    flat = &List.to_tuple(Nx.Defn.Composite.flatten_list([apply(fun, Tuple.to_list(&1))]))
+    path = Path.join(dir, "linalg")
+    NxBridge.export(flat, [List.to_tuple(args)], path, format: :stablehlo, portable: true)
+    refute File.read!(path) =~ ~r/custom_call|chlo\./
+    expected = NxBridge.Agreement.evaluate(flat, [List.to_tuple(args)])
+    NxBridge.Agreement.assert_agrees(apply(NxBridge.load(path), args), expected)
+  end
+
   test "a module for a platform that is not here calls its kernels" do
     assert text(&Nx.LinAlg.cholesky/1, [Nx.template({3, 3}, :f32)], platform: :tpu) =~
              "stablehlo.cholesky"

@@ -54,7 +54,12 @@ defmodule NxBridge.Fixtures do
     do: Elements.tensor(Nx.template(List.to_tuple(shape), String.to_existing_atom(type)), data)
 
   defp all do
-    families = for {name, fun, args} <- OpFamilies.all(), do: %{name: name, fun: fun, args: args}
+    # These two would hold Nx's own algorithms, which are not ours to store.
+    families =
+      for {name, fun, args} <- OpFamilies.all(),
+          name not in [:linalg, :random],
+          do: %{name: name, fun: fun, args: args}
+
     mesh = NxBridge.mesh(data: 2, model: 4)
     weights = [sample({6, 8}, :f32), sample({8, 3}, :f32, 1)]
     batch = [sample({4, 6}, :f32, 2), Nx.tensor([[2], [0], [1], [2]])]
