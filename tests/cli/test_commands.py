@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import ml_dtypes
+import msgpack
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -42,6 +43,21 @@ def test_run_takes_its_arguments_in_order_from_any_files(bridge, files, save, in
     save()
     assert bridge(f"run f.mlir {inputs} -o out.npy").status == 0
     np.testing.assert_array_equal(np.load("out.npy"), A - B)
+
+
+def test_run_matches_names_to_the_paths_in_a_program_file(bridge):
+    a, b, difference = ([id_, "f32", [4]] for id_ in range(3))
+    body = [[a, b], [["subtract", [0, 1], [difference], {}, [], ""]], [2]]
+    names = ["argument 1 at z/kernel", "argument 1 at a/bias"]
+    program = msgpack.packb({"body": body, "input_names": names})
+    Path("f.nxb").write_bytes(b"NXBRIDGE" + (1).to_bytes(4, "big") + program)
+    np.savez("in.npz", **{"a.bias": B, "z.kernel": A})
+    assert json.loads(bridge("run f.nxb in.npz --json").out)[0]["data"] == list(A - B)
+
+
+def test_the_manual_lists_every_op():
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    assert [op for op in RULES if f"`{op}`" not in manual] == []
 
 
 @pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors"])
