@@ -52,7 +52,8 @@ def stages() -> dict[str, Stage]:
     sidecar = [*pytest, "tests", "--ignore", "tests/cross"]
     return {
         "elixir": Stage(
-            [["mix", "compile", "--warnings-as-errors"], ["mix", "test", "--warnings-as-errors"]],
+            # Tests may warn: Nx's own doctests call its deprecated functions.
+            [["mix", "compile", "--warnings-as-errors"], ["mix", "test"]],
             CLIENT,
             {"MIX_ENV": "test"},
             skip=no_nx,
