@@ -13,7 +13,7 @@ import pytest
 
 from bridge.graph.decode import decode_program
 from bridge.graph.types import DTYPES
-from bridge.lower.export import Format, export_program
+from bridge.lower.export import Format, abstract_target, export_program
 from bridge.runtime.executable import compile_program
 from bridge.runtime.platform import Platform
 
@@ -68,6 +68,7 @@ def test_the_portable_forms_give_the_same_answers(name):
 @pytest.mark.parametrize("name", ["unary", "sorting", "fourier", "sharded_step"])
 def test_a_portable_export_is_plain_stablehlo(name):
     program = decode_program(PROGRAMS[0].with_stem(name).read_bytes())
-    text = export_program(program, Format("stablehlo"), "cpu", portable=True).decode()
+    target = abstract_target("cpu", portable=True)
+    text = export_program(program, Format("stablehlo"), target).decode()
     assert "stablehlo." in text
     assert not [op for op in ("custom_call", "chlo.", "mhlo.topk") if op in text]
