@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 
+import jax
+
 from bridge.errors import BridgeError, Reason
 from bridge.fields import Fields
 from bridge.requests import Client
@@ -34,6 +36,10 @@ class Host:
         self.give_up = give_up
         self.vacancy = threading.Semaphore()
         platform.launcher = self.launcher = OrderedLauncher(platform.name)
+        if platform.name == "cpu":
+            # A program loaded from the disk cache deadlocks in gloo's collectives (JAX 0.12.1).
+            jax.config.update("jax_enable_compilation_cache", False)
+            platform.disk_cache = False
 
     def open_session(self, client: Client, hello: Fields) -> Session:
         if hello.optional("hosts", int) != self.group.size:

@@ -31,7 +31,14 @@ def test_a_certificate_for_another_address_is_refused(ebin, tmp_path):
 
 
 @pytest.fixture(scope="class")
-def group(ebin):
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NX_BRIDGE_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
+        yield folder / "executables"
+
+
+@pytest.fixture(scope="class")
+def group(ebin, cache):
     with servers.group(2, "--devices", 2, "--metrics", "127.0.0.1:0") as hosts:
         config = f"connect: {json.dumps([host.address for host in hosts])}"
         with beam.started(ebin, beam.Transport(config, servers.ENV)) as vm:
@@ -49,6 +56,10 @@ class TestGroup:
         for host in hosts:
             for name in ("received_bytes_total", "sent_bytes_total"):
                 assert 2_000_000 <= host.metric(name) < 2_100_000
+
+    def test_cpu_hosts_do_without_the_disk_cache(self, group, cache):
+        group[0].run("Cross.Group compile_slowly")
+        assert list(cache.iterdir()) == []
 
     def test_a_dead_host_fails_the_callers_and_ends_the_others(self, group):
         vm, (first, second) = group

@@ -54,6 +54,9 @@ defmodule Cross.Group do
     assert read_binary(link, put(link, data, %{mesh: @mesh, spec: [[:a, :b]]}), 1_000_000) == data
   end
 
+  @doc "For pytest, which looks in the disk cache."
+  def compile_slowly, do: compile(link(), Programs.chain(1000))
+
   @doc "For pytest, which then kills a host."
   def wait_for_ever do
     link = link()
