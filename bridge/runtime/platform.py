@@ -12,7 +12,7 @@ from bridge.errors import BridgeError, Reason
 from bridge.graph.sharding import Layout, Mesh
 from bridge.graph.types import TensorType
 from bridge.lower import Target
-from bridge.runtime import callbacks
+from bridge.runtime import allocator, callbacks
 from bridge.runtime.launcher import Launcher
 from bridge.runtime.plugin import Abilities, holds, load, probe
 from bridge.runtime.settings import PLATFORMS, Settings, cache_dir
@@ -87,6 +87,7 @@ class Platform:
 
 def start(settings: Settings) -> Platform:
     """Initialise JAX. A platform that was asked for and is absent is an error."""
+    allocator.keep_freed_memory()
     if settings.preallocate is not None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = str(settings.preallocate).lower()
     if settings.memory_fraction is not None:

@@ -75,7 +75,7 @@ defmodule NxBridge.Executable do
   # Nx wraps a function that has list or function arguments, and functions made in IEx share a name.
   defp origin(fun) do
     case Map.new(Function.info(fun)) do
-      %{module: Nx.Defn.Compiler, env: env} ->
+      %{module: module, env: env} when module in [Nx.Defn.Compiler, NxBridge.ShardMap] ->
         for inner <- env, is_function(inner), do: origin(inner)
 
       %{module: NxBridge.Loaded} ->

@@ -39,7 +39,7 @@ defmodule NxBridge.Placement do
 
   def home(options, nil, layouts) do
     client = client(options, layouts)
-    default = Config.fetch!(client)[:default_device_id] || 0
+    default = Config.default_device(client)
     devices = for {^client, device} <- layouts, do: device
     {client, options.device_id || Enum.find(devices, default, &(&1 != default))}
   end

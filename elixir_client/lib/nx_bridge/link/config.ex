@@ -20,6 +20,11 @@ defmodule NxBridge.Link.Config do
   @spec default_name() :: atom()
   def default_name, do: Application.get_env(:nx_bridge, :default_client, :default)
 
+  @doc "Unlike `fetch!/1` this checks nothing, since every new tensor asks."
+  @spec default_device(atom()) :: non_neg_integer()
+  def default_device(name),
+    do: Application.get_env(:nx_bridge, :clients, [])[name][:default_device_id] || 0
+
   @spec fetch!(atom()) :: keyword()
   def fetch!(name) do
     clients = Keyword.merge(@built_in, Application.get_env(:nx_bridge, :clients, []))
