@@ -10,6 +10,7 @@ import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from bridge.errors import BridgeError, Reason
@@ -23,6 +24,7 @@ from bridge.wire import Bytes, Channel, Closed, check_version
 
 _IN, _OUT = 3, 4
 _PR_SET_PDEATHSIG = 1
+_GRACE_SECONDS = 0.1
 
 
 def set_up_process() -> None:
@@ -42,8 +44,7 @@ def serve(descriptor: int, write: Callable[[Bytes], None]) -> None:
         contextlib.suppress(Closed),
     ):
         _serve(Channel(reader, write))
-    # A normal exit would wait for whatever the devices are still computing.
-    os._exit(0)
+    _exit()
 
 
 def _serve(channel: Channel) -> None:
@@ -71,6 +72,13 @@ def _exit_on_hang_up(clean_up: Callable[[], None]) -> None:
     poller.register(_IN, select.POLLHUP)
     poller.poll()
     clean_up()
+    _exit()
+
+
+def _exit() -> None:
+    # A VM that is halting prints an error if its child ends before it does.
+    time.sleep(_GRACE_SECONDS)
+    # A normal exit would wait for whatever the devices are still computing.
     os._exit(0)
 
 

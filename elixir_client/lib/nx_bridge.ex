@@ -174,9 +174,9 @@ defmodule NxBridge do
       iex> {NxBridge.sharding(params.dense.kernel).spec, NxBridge.sharding(params.dense.bias).spec}
       {%{1 => [:model]}, %{}}
   """
-  @spec shard(container, Mesh.like(), Sharding.spec() | tuple() | Rules.t() | [rules: Rules.t()]) ::
+  @spec shard(container, Mesh.like(), Sharding.spec() | tuple() | rules | [rules: rules]) ::
           container
-        when container: Nx.Container.t()
+        when container: Nx.Container.t(), rules: [{Regex.t(), Sharding.spec()}]
   def shard(container, mesh, spec_or_rules \\ %{}) do
     tensors = Enum.map(Composite.flatten_list([container]), &concrete!/1)
     shardings = Placement.shardings(tensors, Paths.of(container), Mesh.new(mesh), spec_or_rules)
