@@ -41,7 +41,9 @@ class Fields:
     __slots__ = ("_owner", "_reason", "_values")
 
     def __init__(self, values: object, owner: str, reason: Reason = Reason.BAD_PROGRAM) -> None:
-        self._values: Mapping[str, object] = expect(values, dict, owner, reason)
+        self._values: Mapping[str, object] = (
+            values if type(values) is dict else expect(values, dict, owner, reason)
+        )
         self._owner = owner
         self._reason = reason
 

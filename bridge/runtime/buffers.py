@@ -1,7 +1,7 @@
 """What one client holds, by the ids that it picked."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 
@@ -38,14 +38,15 @@ class Buffers:
     def store(self, first: int, arrays: Iterable[jax.Array]) -> None:
         self.arrays.update(enumerate(arrays, first))
 
-    def free(self, ids: Iterable[int]) -> None:
+    def free(self, ids: Sequence[int]) -> None:
         """Ids that name nothing are ignored."""
-        for id_ in ids:
-            self.wanted.discard(id_)
+        self.wanted.difference_update(ids)
+        pop = self.arrays.pop
+        for id_ in [id_ for id_ in ids if pop(id_, None) is None]:
+            self.executables.pop(id_, None)
+            self.failures.pop(id_, None)
+        for id_ in self.moved.keys() & ids:
             self.moved.pop(id_, None)
-            if self.arrays.pop(id_, None) is None:
-                self.executables.pop(id_, None)
-                self.failures.pop(id_, None)
 
     def clear(self) -> None:
         for table in (self.arrays, self.executables, self.failures, self.moved, self.wanted):

@@ -87,7 +87,7 @@ class Platform:
 
 def start(settings: Settings) -> Platform:
     """Initialise JAX. A platform that was asked for and is absent is an error."""
-    allocator.keep_freed_memory()
+    allocator.tune()
     if settings.preallocate is not None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = str(settings.preallocate).lower()
     if settings.memory_fraction is not None:

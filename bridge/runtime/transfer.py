@@ -32,7 +32,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Host:
 
 
 def as_bytes(array: Host) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 def put(array: Host, sharding: Sharding) -> jax.Array:
@@ -58,7 +58,7 @@ def is_ready(array: jax.Array) -> bool:
 def read(array: jax.Array, limit: int | None = None) -> Host:
     """The first `limit` elements, flat, once they are computed. May be a view of device memory."""
     if array.is_fully_replicated:
-        whole = array if len(array.sharding.device_set) == 1 else array.addressable_data(0)
+        whole = array if array.sharding.num_devices == 1 else array.addressable_data(0)
         return np.asarray(whole).reshape(-1)[:limit]
     # `np.asarray` would leave a second copy of the whole tensor on the array.
     row = math.prod(array.shape[1:]) or 1

@@ -5,9 +5,9 @@ defmodule NxBridge.Call do
 
   require Logger
 
-  alias Nx.Defn.Composite
   alias Nx.Tensor, as: T
-  alias NxBridge.{Cache, Elements, Hooks, Job, Layout, Link, Options, Plan, Resident, Spmd}
+  alias NxBridge.{Cache, Containers, Elements, Hooks, Job, Layout, Link, Options, Plan}
+  alias NxBridge.{Resident, Spmd}
   alias NxBridge.Link.{Client, Config, Handle, Memory}
 
   require Memory
@@ -39,12 +39,11 @@ defmodule NxBridge.Call do
     if uploads != [], do: Link.cast!(link, :free, %{ids: Enum.map(uploads, & &1.id)})
     Handle.keep({plan, tensors, uploads})
 
-    {result, []} =
-      Composite.traverse(plan.output, handles, fn template, [handle | handles] ->
-        {Resident.wrap(template, handle, template.data), handles}
-      end)
+    handles = List.to_tuple(handles)
 
-    result
+    Containers.map(plan.output, fn %{data: {layout, index}} = template ->
+      Resident.wrap(template, elem(handles, index), layout)
+    end)
   end
 
   @doc "The plan for arguments in these layouts, compiled if need be, and the link that it is for."

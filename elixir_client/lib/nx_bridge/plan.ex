@@ -15,7 +15,7 @@ defmodule NxBridge.Plan do
 
   @typedoc """
   `prepare` lists the parameters that the sidecar has to place, `donated` the arguments that the
-  call ends, and `reused` their bytes. Each tensor of `output` has its layout as its data.
+  call ends, and `reused` their bytes. Each tensor of `output` has `{layout, index}` as its data.
   """
   @type t :: %__MODULE__{
           executable: Link.Handle.t(),
@@ -42,9 +42,9 @@ defmodule NxBridge.Plan do
     {steps, _room} = Enum.map_reduce(arguments, Link.inline_bytes(), &step/2)
 
     {output, {[], sizes}} =
-      Composite.traverse(program.trace.output, {executable.outputs, []}, fn
-        template, {[layout | layouts], sizes} ->
-          {%{template | data: layout}, {layouts, [Layout.bytes(layout, template) | sizes]}}
+      Composite.traverse(program.trace.output, {Enum.with_index(executable.outputs), []}, fn
+        template, {[{layout, _index} = result | layouts], sizes} ->
+          {%{template | data: result}, {layouts, [Layout.bytes(layout, template) | sizes]}}
       end)
 
     donated = for {input, layout} <- arguments, do: input.donated? and layout != nil

@@ -5,8 +5,8 @@ defmodule NxBridge.Graph.Trace do
 
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
+  alias NxBridge.{Containers, Tracing}
   alias NxBridge.Graph.Encoder
-  alias NxBridge.Tracing
 
   defstruct [:body, :used, :hooks, :mesh, :output]
 
@@ -35,7 +35,7 @@ defmodule NxBridge.Graph.Trace do
   @spec key([Nx.Container.t()]) :: term()
   def key(vars) do
     for var <- vars do
-      Composite.traverse(var, fn %T{data: %Expr{args: [position]}} = t ->
+      Containers.map(var, fn %T{data: %Expr{args: [position]}} = t ->
         {position, t.type, t.shape, t.names, t.vectorized_axes}
       end)
     end

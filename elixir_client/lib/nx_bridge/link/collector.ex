@@ -22,7 +22,7 @@ defmodule NxBridge.Link.Collector do
 
   @min_budget 32 * 1024 * 1024
   # What a handle costs both sides whatever its size, so that tiny tensors are swept too.
-  @handle_bytes 4096
+  @handle_bytes 16 * 1024
   @min_mark 256 * 1024 * 1024
   @heaps_ms 1000
   @idle_ms 500
@@ -139,14 +139,16 @@ defmodule NxBridge.Link.Collector do
   end
 
   defp scan(%{young: young, old: old}, old?) do
-    gone = if old?, do: Enum.reject(:ets.tab2list(old), &held?/1), else: []
+    test = Handle.holding_test()
+    held? = fn {_id, weak, _size} -> test.(weak) end
+    gone = if old?, do: Enum.reject(:ets.tab2list(old), held?), else: []
     for {id, _weak, _size} <- gone, do: :ets.delete(old, id)
     old_done = now()
 
     {held, dropped} =
       :ets.tab2list(young)
       |> Enum.flat_map(fn {first, watches} -> :ets.delete(young, first) && watches end)
-      |> Enum.split_with(&held?/1)
+      |> Enum.split_with(held?)
 
     :ets.insert(old, held)
     {:swept, Enum.map(gone ++ dropped, &elem(&1, 0)), bytes(held) - bytes(gone), old_done}
@@ -155,7 +157,6 @@ defmodule NxBridge.Link.Collector do
     ArgumentError -> {:swept, [], 0, now()}
   end
 
-  defp held?({_id, weak, _size}), do: Handle.held?(weak)
   defp bytes(watches), do: Enum.reduce(watches, 0, &(elem(&1, 2) + &2))
   defp now, do: System.monotonic_time(:microsecond)
 end

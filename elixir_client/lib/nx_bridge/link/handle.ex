@@ -65,10 +65,20 @@ defmodule NxBridge.Link.Handle do
   # Without `:local`, live handles look dead once the node gets a name.
   defp weaken(ref), do: :erlang.term_to_binary(ref, [:local])
 
-  @doc "Whether any process holds the handle. From then on the caller does, until it ends."
-  @spec held?(binary()) :: boolean()
-  def held?(weak) do
-    is_integer(:atomics.get(:erlang.binary_to_term(weak), 1))
+  @doc "A function that tells whether any process holds a handle. From then on its caller does."
+  @spec holding_test() :: (binary() -> boolean())
+  def holding_test do
+    # An array's reference is larger than a plain one, which is cheaper to see than an exception.
+    words = :erts_debug.flat_size(:atomics.new(1, []))
+
+    fn weak ->
+      ref = :erlang.binary_to_term(weak)
+      :erts_debug.flat_size(ref) == words and array?(ref)
+    end
+  end
+
+  defp array?(ref) do
+    is_integer(:atomics.get(ref, 1))
   rescue
     ArgumentError -> false
   end
@@ -78,7 +88,7 @@ defmodule NxBridge.Link.Handle do
   def self_test! do
     ref = :atomics.new(1, [])
 
-    unless held?(weaken(ref)) and :atomics.get(ref, 1) == 0 do
+    unless holding_test().(weaken(ref)) and :atomics.get(ref, 1) == 0 do
       raise NxBridge.Error.new(:startup, "this Erlang VM cannot track tensors: use OTP 26 to 29")
     end
 
