@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from bridge.graph.types import TensorType
 from bridge.requests.table import Later, Reply, Request, handles
@@ -34,7 +34,7 @@ def _put_blocks(request: Request) -> None:
     indices = sharding.addressable_devices_indices_map(type_.shape)
     starts = {device: _start(index) for device, index in indices.items()}
     blocks = {start: receive(request.channel, block) for start in sorted(set(starts.values()))}
-    pieces = [transfer.put(blocks[at], SingleDeviceSharding(d)) for d, at in starts.items()]
+    pieces = [transfer.put(blocks[at], make_single_device_sharding(d)) for d, at in starts.items()]
     array = jax.make_array_from_single_device_arrays(
         type_.shape, sharding, pieces, dtype=type_.dtype.storage
     )

@@ -9,13 +9,14 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from bridge.runtime.platform import Platform
 
 
 def is_mirrored(array: jax.Array) -> bool:
-    return isinstance(array.sharding, SingleDeviceSharding)
+    device = next(iter(array.sharding.device_set))
+    return bool(array.sharding == make_single_device_sharding(device))
 
 
 def is_on_every_host(array: jax.Array) -> bool:

@@ -6,7 +6,7 @@ import os
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 from bridge.errors import BridgeError, Reason
 from bridge.graph.sharding import Layout, Mesh
@@ -74,7 +74,7 @@ class Platform:
             # In a group, each host keeps its own copy of a tensor that is on one device.
             self.device(layout)
             local = [d for d in self.devices if d.process_index == d.client.process_index()]
-            return SingleDeviceSharding(local[layout % len(local)])
+            return make_single_device_sharding(local[layout % len(local)])
         spec = PartitionSpec(*(axes or None for axes in layout.spec))
         return NamedSharding(self.mesh(layout.mesh), spec)
 

@@ -65,7 +65,7 @@ def _refusal(name: str, path: Path, why: str) -> BridgeError:
 
 def probe(device: jax.Device) -> Abilities:
     """Compile a small program for each ability."""
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     matrix = jax.ShapeDtypeStruct((2, 2), np.float32, sharding=sharding)
 
     def compiled(function: Callable[[jax.Array], object]) -> jax.stages.Compiled | None:
@@ -87,7 +87,7 @@ def probe(device: jax.Device) -> Abilities:
 
 def holds(device: jax.Device, dtype: np.dtype[np.generic]) -> bool:
     """Whether a tensor of this type can go to the device, through a program and back."""
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     try:
         array = jax.device_put(np.zeros(2, dtype), sharding)
         np.asarray(jax.jit(lambda x: lax.rev(x, (0,)), out_shardings=sharding)(array))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.interpreters.pxla import batched_device_put
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 from jaxlib import _jax
 from numpy.typing import NDArray
 
@@ -37,7 +37,7 @@ def as_bytes(array: Host) -> memoryview:
 
 def put(array: Host, sharding: Sharding) -> jax.Array:
     """Give each device its piece. The devices may keep `array`, so it must not change again."""
-    if isinstance(sharding, SingleDeviceSharding):
+    if not isinstance(sharding, NamedSharding):
         # `jax.device_put` spends 20 times as long in Python, more than a small op takes.
         aval = jax.core.ShapedArray(array.shape, array.dtype)
         placed: jax.Array = batched_device_put(aval, sharding, [array], [*sharding.device_set])
@@ -116,7 +116,7 @@ def split(platform: Platform, array: jax.Array) -> list[jax.Array]:
         ]
     pieces = {shard.device: shard.data for shard in array.addressable_shards}
     return [
-        jax.device_put(pieces[device], SingleDeviceSharding(device), may_alias=False)
+        jax.device_put(pieces[device], make_single_device_sharding(device), may_alias=False)
         for device in _devices(array.sharding)
     ]
 
@@ -124,7 +124,7 @@ def split(platform: Platform, array: jax.Array) -> list[jax.Array]:
 def assemble(pieces: Sequence[jax.Array], shape: tuple[int, ...], sharding: Sharding) -> jax.Array:
     """One tensor from a copy of each device's piece, given in mesh order."""
     placed = [
-        jax.device_put(piece, SingleDeviceSharding(device), may_alias=False)
+        jax.device_put(piece, make_single_device_sharding(device), may_alias=False)
         for piece, device in zip(pieces, _devices(sharding), strict=True)
         if device in sharding.addressable_devices
     ]

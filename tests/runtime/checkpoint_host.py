@@ -51,7 +51,7 @@ def main(folder, host):
     devices = jax.devices()
     layouts = [over(devices, "x"), over(devices), over(devices[1:3], "x")]
     layouts += [over(devices[2:], None, "x"), over(devices[:2], "x")]
-    layouts += [jax.sharding.SingleDeviceSharding(devices[i]) for i in (0, 3)]
+    layouts += [jax.sharding.make_single_device_sharding(devices[i]) for i in (0, 3)]
     tensors = {str(i): (MATRIX, place(layout)) for i, layout in enumerate(layouts)}
     wanted = {str(i): (MATRIX, layout) for i, layout in enumerate(reversed(layouts))}
 
