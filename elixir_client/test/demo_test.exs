@@ -3,8 +3,6 @@ defmodule NxBridge.DemoTest do
 
   import NxBridge.Examples
 
-  @moduletag timeout: 300_000
-
   setup_all do: %{run: run_example("train_sharded.exs").run}
 
   test "the sharded model learns what one device learns", %{run: run} do

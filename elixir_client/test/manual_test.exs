@@ -2,8 +2,6 @@ defmodule NxBridge.ManualTest do
   # A page may change a client's mode.
   use ExUnit.Case, async: false
 
-  @moduletag timeout: 300_000
-
   @checkout Path.expand("../..", __DIR__)
 
   # Runs a page's Elixir blocks in order, as a reader would, and returns its variables.

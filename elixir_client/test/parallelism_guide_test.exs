@@ -6,7 +6,6 @@ defmodule NxBridge.ParallelismGuideTest do
 
   @guide Path.expand("../../docs/parallelism.md", __DIR__)
 
-  @tag timeout: 180_000
   test "the guide's code runs, and each form of parallelism gives one device's result" do
     on_exit(fn -> NxBridge.use_spmd(false) end)
     blocks = Regex.scan(~r/^```elixir\n(.*?)^```/ms, File.read!(@guide), capture: :all_but_first)

@@ -7,4 +7,5 @@ libraries = [axon: Axon, scholar: Scholar.Cluster.KMeans, bumblebee: Bumblebee, 
 absent = for {tag, module} <- libraries, not Code.ensure_loaded?(module), do: tag
 for tag <- absent, do: IO.puts("Skipping the tests that need #{tag}, which is not installed")
 
-ExUnit.start(exclude: absent)
+# Tests compile programs, on cores that they share with the other suites.
+ExUnit.start(exclude: absent, timeout: 300_000)

@@ -1,34 +1,20 @@
 """One host of the group in test_checkpoint_group.py. Fails by its exit status."""
 
-import functools
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from jax._src.lib import _jax
 from safetensors.numpy import save_file
 
 from bridge.errors import BridgeError
 from bridge.graph.types import DTYPES, TensorType
-from bridge.runtime import checkpoints, weights
+from bridge.runtime import checkpoints, hosts, mirror, platform, weights
+from bridge.runtime.settings import Settings
 
 MATRIX = TensorType(DTYPES["f32"], (8, 4))
 VALUES = np.arange(32, dtype=np.float32).reshape(8, 4)
-
-
-def join(address, hosts, host):
-    jax.config.update("jax_num_cpu_devices", 4 // hosts)
-    gloo = _jax.make_gloo_tcp_collectives
-    _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
-    jax.distributed.initialize(
-        address,
-        hosts,
-        host,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-    )
 
 
 def over(devices, *spec):
@@ -47,12 +33,15 @@ def check(array, sharding):
         np.testing.assert_array_equal(shard.data, VALUES[shard.index])
 
 
-def main(folder, host):
-    devices = jax.devices()
+def main(folder, host, started):
+    devices = started.devices
     layouts = [over(devices, "x"), over(devices), over(devices[1:3], "x")]
     layouts += [over(devices[2:], None, "x"), over(devices[:2], "x")]
-    layouts += [jax.sharding.make_single_device_sharding(devices[i]) for i in (0, 3)]
-    tensors = {str(i): (MATRIX, place(layout)) for i, layout in enumerate(layouts)}
+    layouts += [started.sharding(i) for i in (0, 3)]
+    tensors = {
+        str(i): (MATRIX, mirror.on_every_host(started, place(layout)))
+        for i, layout in enumerate(layouts)
+    }
     wanted = {str(i): (MATRIX, layout) for i, layout in enumerate(reversed(layouts))}
 
     checkpoints.save(folder / "0", tensors)
@@ -72,5 +61,6 @@ def main(folder, host):
 
 
 if __name__ == "__main__":
-    join(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
-    main(Path(sys.argv[4]), int(sys.argv[3]))
+    port, size, host = map(int, sys.argv[1:4])
+    hosts.Group("127.0.0.1", port, size, host)
+    main(Path(sys.argv[4]), host, platform.start(Settings(platform="cpu", devices=4 // size)))

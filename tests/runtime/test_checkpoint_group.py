@@ -12,11 +12,11 @@ pytest.importorskip("orbax.checkpoint")
 def test_a_group_saves_and_restores_any_layout_and_fails_together(tmp_path):
     hosts = 2
     with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+        port = str(free.getsockname()[1])
     script = Path(__file__).with_name("checkpoint_host.py")
     env = {**os.environ, "PYTHONPATH": str(script.parents[2]), "JAX_PLATFORMS": "cpu"}
     group = [
-        subprocess.Popen([sys.executable, script, address, str(hosts), str(i), tmp_path], env=env)
+        subprocess.Popen([sys.executable, script, port, str(hosts), str(i), tmp_path], env=env)
         for i in range(hosts)
     ]
     try:

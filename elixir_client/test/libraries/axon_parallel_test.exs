@@ -7,7 +7,6 @@ defmodule NxBridge.Libraries.AxonParallelTest do
   alias NxBridge.Checkpoint
 
   @moduletag :axon
-  @moduletag timeout: 300_000
   @compile {:no_warn_undefined, [Axon.Loop, Axon.ModelState]}
 
   setup_all do: run_example("axon_parallel.exs")

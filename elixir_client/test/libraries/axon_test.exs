@@ -5,7 +5,6 @@ defmodule NxBridge.Libraries.AxonTest do
   import NxBridge.Examples
 
   @moduletag :axon
-  @moduletag timeout: 300_000
   @compile {:no_warn_undefined, [Axon, Axon.Loop, Axon.ModelState, Polaris.Optimizers]}
 
   setup_all do: run_example("axon_models.exs")

@@ -5,7 +5,6 @@ defmodule NxBridge.Libraries.ScholarTest do
   import NxBridge.Examples
 
   @moduletag :scholar
-  @moduletag timeout: 300_000
   @compile {:no_warn_undefined, [Scholar.Cluster.KMeans, Scholar.Decomposition.PCA]}
 
   setup_all do

@@ -8,7 +8,6 @@ defmodule NxBridge.FaultsTest do
   alias NxBridge.{Collective, Error, Link}
   alias NxBridge.Link.{Client, Collector}
 
-  @moduletag timeout: 300_000
   @backend {NxBridge.Backend, client: :faults}
 
   setup_all do

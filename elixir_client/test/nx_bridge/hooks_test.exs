@@ -4,8 +4,6 @@ defmodule NxBridge.HooksTest do
   import ExUnit.CaptureIO
   import Nx.Defn
 
-  @moduletag timeout: 120_000
-
   defn counted(x) do
     x = hook(x, :before)
 

@@ -7,8 +7,6 @@ defmodule NxBridge.HostsTest do
   alias Nx.Defn.Kernel, as: K
   alias NxBridge.{Checkpoint, Collective, Error, Servers}
 
-  @moduletag timeout: 120_000
-
   @rules [{~r/^w/, %{0 => :data}}]
   @f64 [type: :f64, backend: Nx.BinaryBackend]
 
