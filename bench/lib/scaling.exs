@@ -6,7 +6,7 @@ defmodule Bench.Scaling do
 
   def all do
     for {name, size, rounds, prepare} <- [
-          {"nodes", 2_000, 3, &nodes/1},
+          {"nodes", 500, 3, &nodes/1},
           {"tensors", 100, 15, &tensors/1},
           {"bytes", 40_000_000, 7, &bytes/1},
           {"live handles", 5_000, 3, &handles/1}
