@@ -76,7 +76,9 @@ defmodule NxBridge do
     * `:client`, `:device_id` - where to run
     * `:precision` - of `dot` and `conv` on accelerators: `:default`, `:high` or `:highest`
     * `:hooks` - functions for named hooks. Hooks run in order, in the calling process. The call
-      returns once they have run, and re-raises their error. Their own Nx calls run on one device
+      returns once they have run, and re-raises their error. Their own Nx calls run on one device.
+      A hook of a sharded call should not wait for another process's Nx calls: those may be queued
+      behind a sharded call that waits for the hook
     * `:cache` - `false` traces and compiles on every call
     * `:debug` - logs how long each stage takes
     * `:lazy_transfers` - accepted as in EXLA. Arguments are uploaded before the call either way

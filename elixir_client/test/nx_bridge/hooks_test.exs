@@ -1,5 +1,6 @@
 defmodule NxBridge.HooksTest do
-  use ExUnit.Case, async: true
+  # A hook here waits for another process, whose call would queue behind other tests' sharded ones.
+  use ExUnit.Case, async: false
 
   import ExUnit.CaptureIO
   import Nx.Defn
