@@ -157,7 +157,6 @@ defmodule NxBridge.Link.Collector do
     ArgumentError -> {:swept, [], 0, now()}
   end
 
-  # Counted as `reserve/3` counts them, so that a heap of many handles is collected less often.
-  defp bytes(watches), do: Enum.reduce(watches, 0, &(max(elem(&1, 2), @handle_bytes) + &2))
+  defp bytes(watches), do: Enum.reduce(watches, 0, &(elem(&1, 2) + &2))
   defp now, do: System.monotonic_time(:microsecond)
 end
