@@ -74,7 +74,8 @@ class Platform:
             # In a group, each host keeps its own copy of a tensor that is on one device.
             self.device(layout)
             local = [d for d in self.devices if d.process_index == d.client.process_index()]
-            return make_single_device_sharding(local[layout % len(local)])
+            alone: jax.sharding.Sharding = make_single_device_sharding(local[layout % len(local)])
+            return alone
         spec = PartitionSpec(*(axes or None for axes in layout.spec))
         return NamedSharding(self.mesh(layout.mesh), spec)
 
