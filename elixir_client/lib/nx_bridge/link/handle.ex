@@ -1,20 +1,18 @@
 defmodule NxBridge.Link.Handle do
   @moduledoc false
   # Names a tensor or an executable in a sidecar, and frees it when no process holds it any more.
-  #
-  # That takes no NIF. A handle holds an `:atomics`, which the VM counts references to. The collector
-  # keeps only its external form, which is no reference: decoding that revives the array while a
-  # process holds it, and gives a plain reference afterwards.
+  # For that it holds an `:atomics`, of which the collector keeps a weak reference.
 
   alias NxBridge.Link
-  alias NxBridge.Link.Collector
+  alias NxBridge.Link.{Collector, Weak}
 
-  @enforce_keys [:id, :ref, :session, :client, :owner]
+  @enforce_keys [:id, :ref, :batch, :session, :client, :owner]
   defstruct @enforce_keys
 
   @type t :: %__MODULE__{
           id: pos_integer(),
-          ref: :atomics.atomics_ref(),
+          ref: Weak.array(),
+          batch: Weak.array(),
           session: non_neg_integer(),
           client: atom(),
           owner: pid()
@@ -27,21 +25,31 @@ defmodule NxBridge.Link.Handle do
   them, so that a caller killed in between leaks nothing. `reused` bytes come from donations.
   """
   @spec new(Link.t(), [non_neg_integer()], non_neg_integer()) :: {pos_integer(), [t()]}
-  def new(link, sizes, reused \\ 0) do
-    first = Collector.reserve(link, length(sizes), Enum.sum(sizes) - reused)
-    {handles, watches} = build(sizes, first, link)
-    Collector.watch(link, first, watches)
-    {first, handles}
+  def new(link, sizes, reused \\ 0)
+  def new(link, [], _reused), do: {Collector.reserve(link, 0, 0), []}
+
+  def new(%{session: session, client: client, owner: owner} = link, sizes, reused) do
+    count = length(sizes)
+    first = Collector.reserve(link, count, Enum.sum(sizes) - reused)
+    {refs, batch, weak} = Weak.new(count)
+    Collector.watch(link, first, weak, sizes)
+
+    blank = %__MODULE__{
+      id: first,
+      ref: batch,
+      batch: batch,
+      session: session,
+      client: client,
+      owner: owner
+    }
+
+    {first, build(refs, first, blank)}
   end
 
-  defp build([], _id, _link), do: {[], []}
+  defp build([], _id, _blank), do: []
 
-  defp build([size | sizes], id, %{session: session, client: client, owner: owner} = link) do
-    ref = :atomics.new(1, [])
-    handle = %__MODULE__{id: id, ref: ref, session: session, client: client, owner: owner}
-    {handles, watches} = build(sizes, id + 1, link)
-    {[handle | handles], [{id, weaken(ref), size} | watches]}
-  end
+  defp build([ref | refs], id, blank),
+    do: [%{blank | id: id, ref: ref} | build(refs, id + 1, blank)]
 
   @spec state(t()) :: state()
   def state(%__MODULE__{ref: ref}) do
@@ -60,38 +68,5 @@ defmodule NxBridge.Link.Handle do
     :atomics.compare_exchange(ref, 1, 0, if(why == :donated, do: 2, else: 1)) == :ok
   rescue
     ArgumentError -> false
-  end
-
-  # Without `:local`, live handles look dead once the node gets a name.
-  defp weaken(ref), do: :erlang.term_to_binary(ref, [:local])
-
-  @doc "A function that tells whether any process holds a handle. From then on its caller does."
-  @spec holding_test() :: (binary() -> boolean())
-  def holding_test do
-    # An array's reference is larger than a plain one, which is cheaper to see than an exception.
-    words = :erts_debug.flat_size(:atomics.new(1, []))
-
-    fn weak ->
-      ref = :erlang.binary_to_term(weak)
-      :erts_debug.flat_size(ref) == words and array?(ref)
-    end
-  end
-
-  defp array?(ref) do
-    is_integer(:atomics.get(ref, 1))
-  rescue
-    ArgumentError -> false
-  end
-
-  @doc "Refuses to start on a VM where a held handle would look free."
-  @spec self_test!() :: :ok
-  def self_test! do
-    ref = :atomics.new(1, [])
-
-    unless holding_test().(weaken(ref)) and :atomics.get(ref, 1) == 0 do
-      raise NxBridge.Error.new(:startup, "this Erlang VM cannot track tensors: use OTP 26 to 29")
-    end
-
-    :ok
   end
 end

@@ -9,7 +9,7 @@ defmodule NxBridge.Link.Supervisor do
 
   @impl true
   def init([]) do
-    NxBridge.Link.Handle.self_test!()
+    NxBridge.Link.Weak.self_test!()
 
     children = [
       {Registry, keys: :unique, name: NxBridge.Link.Registry},
