@@ -77,6 +77,8 @@ def _qr(node: Node, a: Array) -> list[Array]:
     """
     rows, columns = a.shape[-2:]
     size = node.type.shape[-1]
+    if jnp.iscomplexobj(a):
+        return _complex_qr(a, size)
     transposed, scales = jnp.linalg.qr(a, mode="raw")
     packed = transposed.mT
     flipped = (jnp.diagonal(packed, axis1=-2, axis2=-1) < 0) & (scales != 0)
@@ -88,6 +90,38 @@ def _qr(node: Node, a: Array) -> list[Array]:
     reflectors = jnp.pad(packed[..., :size], [*batch, (0, 0), (0, max(size - columns, 0))])
     q = lax.linalg.householder_product(reflectors, scales)
     return [q * signs[..., None, :], jnp.triu(packed[..., :size, :] * signs[..., None])]
+
+
+def _complex_qr(a: Array, size: int) -> list[Array]:
+    """Nx reflects each column onto the opposite of its pivot's phase.
+
+    LAPACK's reflections lead to other pivots, so only Q comes from its kernel.
+    """
+    rows, columns = a.shape[-2:]
+    row = matrix_positions((rows, 1))[0]
+
+    def reflect(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        r, reflectors, scales = state
+        x = jnp.where(row >= i, lax.dynamic_index_in_dim(r, i, -1), 0)
+        pivot = lax.dynamic_index_in_dim(x, i, -2)
+        # Scaled, so that the squares neither overflow nor vanish.
+        largest = jnp.max(jnp.abs(x), axis=-2, keepdims=True)
+        empty = largest == 0
+        norm = largest * jnp.linalg.norm(x / largest, axis=-2, keepdims=True)
+        head = pivot + jnp.where(pivot == 0, 1, jnp.sign(pivot)) * norm
+        v = jnp.where(row == i, 1, jnp.where(empty, 0, x / head))
+        scale = convert(jnp.where(empty, 0, jnp.abs(head) / norm), a.dtype)
+        return (
+            r - scale * v * jnp.sum(jnp.conj(v) * r, axis=-2, keepdims=True),
+            lax.dynamic_update_index_in_dim(reflectors, v, i, -1),
+            lax.dynamic_update_index_in_dim(scales, scale[..., 0], i, -1),
+        )
+
+    batch = a.shape[:-2]
+    start = (a, jnp.zeros((*batch, rows, size), a.dtype), jnp.zeros((*batch, size), a.dtype))
+    count = min(rows, columns) - (rows == columns)
+    r, reflectors, scales = lax.fori_loop(0, count, reflect, start)
+    return [lax.linalg.householder_product(reflectors, scales), jnp.triu(r[..., :size, :])]
 
 
 @_kernel("eigh")

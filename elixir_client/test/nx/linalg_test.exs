@@ -18,6 +18,24 @@ defmodule NxBridge.LinAlgTest do
     assert_compiles_alike(fun, [matrices])
   end
 
+  test "complex QR has Nx's phases" do
+    matrices = List.to_tuple(Enum.map([{5, 3}, {4, 4}, {1, 1}, {2, 4, 3}], &sample(&1, :c128)))
+    fun = &{map(&1, fn a -> LinAlg.qr(a) end), LinAlg.qr(elem(&1, 0), mode: :complete)}
+    assert_compiles_alike(fun, [matrices])
+  end
+
+  test "complex QR of a wide, a singular or a huge matrix multiplies back" do
+    a = sample({3, 3}, :c64)
+
+    for a <- [sample({3, 5}, :c64), Nx.multiply(a, Nx.tensor([0, 1, 0])), Nx.multiply(a, 1.0e25)] do
+      {q, r} = Nx.backend_copy(NxBridge.jit_apply(&LinAlg.qr/1, [a]), Nx.BinaryBackend)
+      scale = Nx.reduce_max(Nx.abs(a))
+      assert_agrees(Nx.divide(Nx.dot(q, r), scale), Nx.divide(a, scale), 1.0e-5)
+      assert_agrees(Nx.dot(LinAlg.adjoint(q), q), Nx.eye(3, type: :c64), 1.0e-5)
+      assert r == Nx.triu(r)
+    end
+  end
+
   test "eigenvalues come by falling magnitude, and a diagonal matrix keeps its axes" do
     a = Nx.make_diagonal(Nx.tensor([1.0, -3.0, 3.0, 2.0]))
     {values, vectors} = NxBridge.jit_apply(&LinAlg.eigh/1, [a])

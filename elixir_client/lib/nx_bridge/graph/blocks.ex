@@ -43,13 +43,11 @@ defmodule NxBridge.Graph.Blocks do
   defp linear_algebra(%Block.LinAlg.Cholesky{}, _params), do: {"cholesky", %{}}
   defp linear_algebra(%Block.LinAlg.Eigh{}, _params), do: {"eigh", %{}}
   defp linear_algebra(%Block.LinAlg.LU{}, _params), do: {"lu", %{}}
+  defp linear_algebra(%Block.LinAlg.QR{}, _params), do: {"qr", %{}}
   defp linear_algebra(%Block.LinAlg.Solve{}, _params), do: {"solve", %{}}
 
   defp linear_algebra(%Block.LinAlg.SVD{full_matrices?: full?}, _params),
     do: {"svd", %{full_matrices: !!full?}}
-
-  # The phases of Nx's complex reflections cannot be recovered from LAPACK's.
-  defp linear_algebra(%Block.LinAlg.QR{}, [%{type: {kind, _}}]) when kind != :c, do: {"qr", %{}}
 
   # Up to 3x3, Nx has a formula, which is exact for integers.
   defp linear_algebra(%Block.LinAlg.Determinant{}, [a]),
