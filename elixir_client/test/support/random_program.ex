@@ -112,13 +112,21 @@ defmodule NxBridge.RandomProgram do
   defp nested(:while, x, _y, nesting) do
     {label, step} = same_type_body(Value.blur(x), nesting)
     count = Enum.random(0..3)
-    {"while(#{count}, #{label})", :nested, &repeat(&1, count, step: step)}
+    loop = &repeat(&1, count, step: step)
+    true = Nx.Type.integer?(x.tensor.type) or steady?(loop, x.tensor)
+    {"while(#{count}, #{label})", :nested, loop}
   end
 
   defp nested(:cond, x, y, nesting) do
     true = y.exact? and not Nx.Type.complex?(y.tensor.type)
     [{first, on_true}, {second, on_false}] = for _ <- 1..2, do: same_type_body(x, nesting)
     {"cond(#{first}; #{second})", :nested, &branch(&1, &2, on_true: on_true, on_false: on_false)}
+  end
+
+  # A few rounds of a loop can multiply a rounding error by thousands.
+  defp steady?(loop, x) do
+    moved = &(&1 |> Nx.add(1.0e-5) |> loop.() |> Nx.subtract(loop.(&1)) |> Nx.abs())
+    Nx.to_number(Agreement.evaluate(&Nx.reduce_max(moved.(&1)), [x])) < 5.0e-4
   end
 
   defp body(inputs, accept?, nesting) do
