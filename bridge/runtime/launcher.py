@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-IN_FLIGHT = 8
+IN_FLIGHT = 16
 """The CPU client deadlocks with a few dozen collective programs in flight (JAX 0.10.2, 0.12.1)."""
 
 
@@ -27,7 +27,9 @@ class Launcher:
         self, program: Callable[..., list[jax.Array]], args: Sequence[object]
     ) -> list[jax.Array]:
         with self._lock:
-            self._wait(self._in_flight - 1)
+            if len(self._running) >= self._in_flight:
+                # Waking once for each program would take a tenth of a short one's time.
+                self._wait(self._in_flight // 4)
             results = program(*args)
             self._running.append(results[-1])
         return results
@@ -37,7 +39,8 @@ class Launcher:
             self._wait(0)
 
     def _wait(self, left: int) -> None:
-        while len(self._running) > left:
+        oldest = [self._running.popleft() for _ in range(len(self._running) - left)]
+        for witness in reversed(oldest):
             # A failure is reported to whoever reads that program's results.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                self._running.popleft().block_until_ready()
+                witness.block_until_ready()
