@@ -62,11 +62,15 @@ class Fields:
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         """One value, or None if it is absent."""
-        return None if self._values.get(key) is None else self.get(key, kind)
+        value = self._values.get(key)
+        return value if value is None or type(value) is kind else self.get(key, kind)
 
     def each(self, key: str, kind: type[T]) -> tuple[T, ...]:
         """A list of values."""
-        return expect_list(self._values.get(key), kind, self._name(key), self._reason)
+        items = self._values.get(key)
+        if type(items) is list and {kind}.issuperset(map(type, items)):
+            return tuple(items)
+        return expect_list(items, kind, self._name(key), self._reason)
 
     def rows(self, key: str, kind: type[T]) -> tuple[tuple[T, ...], ...]:
         """A list of lists, such as a padding."""

@@ -33,6 +33,7 @@ Guard = Callable[[Fields], contextlib.AbstractContextManager[object]]
 
 _WAITING_THREADS = 64
 _STACK_BYTES = 64 << 20
+_BAD_REQUEST = Reason.BAD_REQUEST
 
 
 def allow_deep_graphs() -> None:
@@ -48,7 +49,7 @@ def receive_request(channel: Channel, limit: int = limits.HEAD_BYTES) -> tuple[s
     if type(head) is list and len(head) == 3:
         op, id_, fields = head
         if type(op) is str and type(id_) is int and type(fields) is dict:
-            return op, id_, Fields(fields, op, Reason.BAD_REQUEST)
+            return op, id_, Fields(fields, op, _BAD_REQUEST)
     raise Closed("a request is not [op, id, fields]")
 
 

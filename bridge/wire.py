@@ -21,6 +21,7 @@ HELLO_BYTES = 4096
 """All that is read from a connection before it is admitted."""
 
 PREFIX = struct.Struct(">IQ")
+_PREFIX_BYTES = PREFIX.size
 _CHUNK = 1 << 20
 
 Bytes = bytes | memoryview
@@ -54,6 +55,7 @@ class Channel:
         self._reader = reader
         self._write = write
         self._lock = threading.Lock()
+        self._pack = msgpack.Packer().pack
         self.unread = 0
         """How much of the current frame's payload is left."""
 
@@ -61,19 +63,31 @@ class Channel:
         """The next frame's head. What was left of the last payload is skipped."""
         if self.unread:
             self.skip()
-        size, self.unread = PREFIX.unpack(self._exactly(PREFIX.size))
-        if size > limit:
-            raise Closed(f"a frame's head has {size} bytes, over the limit of {limit}")
         try:
-            return msgpack.unpackb(self._exactly(size))
+            size, self.unread = PREFIX.unpack(self._reader.read(_PREFIX_BYTES))
+            if size > limit:
+                raise Closed(f"a frame's head has {size} bytes, over the limit of {limit}")
+            head = self._reader.read(size)
+        except struct.error:
+            raise Closed("the stream ended") from None
+        except OSError as error:
+            raise Closed(str(error)) from None
+        try:
+            return msgpack.unpackb(head)
         except (ValueError, TypeError) as error:
-            raise Closed(f"a frame's head is not msgpack: {error}") from None
+            raise Closed(f"a frame's head is cut short, or is not msgpack: {error}") from None
 
     def read(self, size: int) -> bytes:
         """The next bytes of the payload."""
         self.require(size)
         self.unread -= size
-        return self._exactly(size)
+        try:
+            data = self._reader.read(size)
+        except OSError as error:
+            raise Closed(str(error)) from None
+        if len(data) != size:
+            raise Closed("the stream ended inside a frame")
+        return data
 
     def read_into(self, buffer: memoryview) -> None:
         """Fill a buffer with the next bytes of the payload."""
@@ -98,21 +112,15 @@ class Channel:
             )
 
     def send(self, head: object, payload: Sequence[Bytes] = ()) -> None:
-        packed = msgpack.packb(head)
         size = sum(map(len, payload))
-        parts = [PREFIX.pack(len(packed), size), packed, *payload]
         with self._lock:
+            packed = self._pack(head)
+            parts = [PREFIX.pack(len(packed), size), packed, *payload]
             try:
-                for part in [b"".join(parts)] if size < _CHUNK else parts:
-                    self._write(part)
+                if size < _CHUNK:
+                    self._write(b"".join(parts))
+                else:
+                    for part in parts:
+                        self._write(part)
             except (OSError, ValueError) as error:
                 raise Closed(str(error)) from None
-
-    def _exactly(self, size: int) -> bytes:
-        try:
-            data = self._reader.read(size)
-        except OSError as error:
-            raise Closed(str(error)) from None
-        if len(data) != size:
-            raise Closed("the stream ended")
-        return data

@@ -99,11 +99,9 @@ def _assemble(request: Request) -> None:
 @handles("read")
 def _read(request: Request) -> Reply | Later:
     array, limit = _source(request), request.fields.optional("limit", int)
-
-    def reply() -> Reply:
-        return Reply(payload=[transfer.as_bytes(transfer.read(array, limit))])
-
-    return reply() if transfer.is_ready(array) else reply
+    if transfer.is_ready(array):
+        return Reply(None, [transfer.contents(array, limit)])
+    return lambda: Reply(None, [transfer.contents(array, limit)])
 
 
 @handles("await")

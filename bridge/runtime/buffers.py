@@ -40,12 +40,13 @@ class Buffers:
 
     def free(self, ids: Sequence[int]) -> None:
         """Ids that name nothing are ignored."""
-        self.wanted.difference_update(ids)
+        if self.wanted:
+            self.wanted.difference_update(ids)
         pop = self.arrays.pop
         for id_ in [id_ for id_ in ids if pop(id_, None) is None]:
             self.executables.pop(id_, None)
             self.failures.pop(id_, None)
-        for id_ in self.moved.keys() & ids:
+        for id_ in self.moved.keys() & ids if self.moved else ():
             self.moved.pop(id_, None)
 
     def clear(self) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ Host = NDArray[Any]
 
 _ALIGNMENT = 64
 _SMALL = 4096
+
+_aval = functools.lru_cache(1024)(jax.core.ShapedArray)
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Host:
@@ -39,7 +42,7 @@ def put(array: Host, sharding: Sharding) -> jax.Array:
     """Give each device its piece. The devices may keep `array`, so it must not change again."""
     if not isinstance(sharding, NamedSharding):
         # `jax.device_put` spends 20 times as long in Python, more than a small op takes.
-        aval = jax.core.ShapedArray(array.shape, array.dtype)
+        aval = _aval(array.shape, array.dtype)
         placed: jax.Array = batched_device_put(aval, sharding, [array], [*sharding.device_set])
         return placed
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
@@ -50,9 +53,19 @@ def release_uploads() -> None:
     _jax.collect_garbage()
 
 
-def is_ready(array: jax.Array) -> bool:
-    ready: bool = array.is_ready()  # type: ignore[attr-defined]
-    return ready
+is_ready: Callable[[jax.Array], bool] = operator.methodcaller("is_ready")
+
+
+def contents(array: jax.Array, limit: int | None) -> bytes | memoryview:
+    """As `read`, in bytes."""
+    try:
+        # Only the common types on one CPU device have a buffer, and it is the quickest way.
+        view = memoryview(array)
+    except BufferError:
+        return as_bytes(read(array, limit))
+    if view.nbytes > _SMALL:
+        return as_bytes(read(array, limit))
+    return view.tobytes()[: None if limit is None else limit * view.itemsize]
 
 
 def read(array: jax.Array, limit: int | None = None) -> Host:

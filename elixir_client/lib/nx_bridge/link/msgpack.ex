@@ -10,7 +10,7 @@ defmodule NxBridge.Link.Msgpack do
   @spec encode(term()) :: iodata()
   def encode(n) when is_integer(n) and n >= 0 do
     cond do
-      n < 0x80 -> <<n>>
+      n < 0x80 -> [n]
       n < 0x10000 -> <<0xCD, n::16>>
       n < 0x1_0000_0000 -> <<0xCE, n::32>>
       n < 0x1_0000_0000_0000_0000 -> <<0xCF, n::64>>
@@ -46,8 +46,7 @@ defmodule NxBridge.Link.Msgpack do
   def encode(%Bytes{data: data}), do: [prefix32(0xC6, IO.iodata_length(data)), data]
 
   def encode(map) when is_map(map) and not is_struct(map) do
-    pairs = for {key, value} <- Enum.sort(map), do: [encode(key) | encode(value)]
-    [prefix(map_size(map), 0x80, 0xDF) | pairs]
+    [prefix(map_size(map), 0x80, 0xDF) | pairs(:lists.keysort(1, :maps.to_list(map)))]
   end
 
   defp string(text) when byte_size(text) < 32, do: [0xA0 + byte_size(text) | text]
@@ -55,6 +54,9 @@ defmodule NxBridge.Link.Msgpack do
 
   defp each([head | tail]), do: [encode(head) | each(tail)]
   defp each([]), do: []
+
+  defp pairs([{key, value} | rest]), do: [encode(key), encode(value) | pairs(rest)]
+  defp pairs([]), do: []
 
   defp prefix(count, short, _long) when count < 16, do: <<short + count>>
   defp prefix(count, _short, long), do: prefix32(long, count)
