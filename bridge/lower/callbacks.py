@@ -23,8 +23,14 @@ def _callback(context: Context, node: Node, *args: Array) -> list[Array]:
             "a platform without host callbacks cannot do: remove it, or return the value instead",
         )
 
+    observes = node.attrs.get("observes", bool, True)
+    if not observes:
+        # The inputs only say when to call, and an element of each does that.
+        args = (*(x.reshape(-1)[:1] for x in jax.lax.optimization_barrier(args[:-1])), args[-1])
+
     def call(*values: Array) -> list[NDArray[Any]]:
         *inputs, token = (np.asarray(value) for value in values)
+        inputs = inputs if observes else []
         outputs = None if token == effects.FAILED else host(int(token), node, inputs)
         if outputs is None:
             # Raising would abort the process if the program is sharded (JAX 0.10.2 and 0.12.1).

@@ -47,7 +47,7 @@ defmodule NxBridge do
 
   alias Nx.Defn.Composite
   alias NxBridge.{Compiler, Executable, Layout, Link, Mesh, Options, Paths, Placement, Program}
-  alias NxBridge.{Resident, Rules, ShardJit, Sharding, Spmd}
+  alias NxBridge.{Resident, Rules, ShardJit, Sharding, Shortcut, Spmd}
   alias NxBridge.Link.{Collector, Config, Handle}
 
   ## Compiling
@@ -77,14 +77,18 @@ defmodule NxBridge do
     * `:precision` - of `dot` and `conv` on accelerators: `:default`, `:high` or `:highest`
     * `:hooks` - functions for named hooks. Hooks run in order, in the calling process. The call
       returns once they have run, and re-raises their error. Their own Nx calls run on one device.
-      A hook of a sharded call should not wait for another process's Nx calls: those may be queued
-      behind a sharded call that waits for the hook
+      A sharded call keeps the mesh meanwhile, so its hooks cannot wait for another sharded call
     * `:cache` - `false` traces and compiles on every call
     * `:debug` - logs how long each stage takes
-    * `:lazy_transfers` - accepted as in EXLA. Arguments are uploaded before the call either way
+    * `:lazy_transfers` - with `:always`, a call on one device uploads each argument over 64 KiB when
+      the program gets to it, and keeps it no longer than it is needed. This saves device memory
+      when the arguments are on another backend or client, and costs time
   """
   @spec jit(function(), keyword()) :: function()
-  def jit(fun, opts \\ []), do: Nx.Defn.jit(fun, ours(opts))
+  def jit(fun, opts \\ []) when is_function(fun) do
+    {{:arity, arity}, opts} = {Function.info(fun, :arity), ours(opts)}
+    Nx.Defn.Compiler.fun(arity, &Shortcut.jit_apply(fun, &1, opts))
+  end
 
   @doc """
   Calls a function as `jit/2` would.
@@ -93,7 +97,8 @@ defmodule NxBridge do
       6
   """
   @spec jit_apply(function(), list(), keyword()) :: Nx.Container.t()
-  def jit_apply(fun, args, opts \\ []), do: Nx.Defn.jit_apply(fun, args, ours(opts))
+  def jit_apply(fun, args, opts \\ []) when is_function(fun) and is_list(args),
+    do: Shortcut.jit_apply(fun, args, ours(opts))
 
   @doc """
   Compiles a function now, for arguments like `args`, with the options of `jit/2`.

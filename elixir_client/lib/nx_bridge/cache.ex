@@ -6,8 +6,11 @@ defmodule NxBridge.Cache do
 
   use GenServer
 
+  alias NxBridge.Lock
+
   @tables [
     signatures: NxBridge.Cache.Signatures,
+    shortcuts: NxBridge.Cache.Shortcuts,
     traces: NxBridge.Cache.Traces,
     plans: NxBridge.Cache.Plans,
     executables: NxBridge.Cache.Executables,
@@ -15,7 +18,7 @@ defmodule NxBridge.Cache do
   ]
   @default_size 1024
 
-  @type kind :: :signatures | :traces | :plans | :executables | :notices
+  @type kind :: :signatures | :shortcuts | :traces | :plans | :executables | :notices
 
   @spec start_link(term()) :: GenServer.on_start()
   def start_link(_arg), do: GenServer.start_link(__MODULE__, [], name: __MODULE__)
@@ -35,14 +38,9 @@ defmodule NxBridge.Cache do
   @spec fetch(kind(), term(), (-> value)) :: value when value: term()
   def fetch(kind, key, fun) do
     with nil <- get(kind, key) do
-      lock = {kind, :erlang.phash2(key, 2 ** 32)}
-      GenServer.call(__MODULE__, {:lock, lock}, :infinity)
-
-      try do
+      Lock.holding({kind, :erlang.phash2(key, 2 ** 32)}, fn ->
         get(kind, key) || put(kind, key, fun.())
-      after
-        GenServer.cast(__MODULE__, {:unlock, lock})
-      end
+      end)
     end
   end
 
@@ -80,32 +78,6 @@ defmodule NxBridge.Cache do
     for {_kind, name} <- @tables,
         do: :ets.new(name, [:public, :named_table, read_concurrency: true])
 
-    {:ok, %{}}
-  end
-
-  @impl true
-  def handle_call({:lock, lock}, from, locks) do
-    case locks do
-      %{^lock => {owner, waiting}} -> {:noreply, %{locks | lock => {owner, waiting ++ [from]}}}
-      %{} -> {:noreply, grant(locks, lock, [from])}
-    end
-  end
-
-  @impl true
-  def handle_cast({:unlock, lock}, locks) do
-    {owner, waiting} = Map.fetch!(locks, lock)
-    Process.demonitor(owner, [:flush])
-    {:noreply, grant(locks, lock, waiting)}
-  end
-
-  @impl true
-  def handle_info({{:down, lock}, _ref, :process, _pid, _reason}, locks),
-    do: handle_cast({:unlock, lock}, locks)
-
-  defp grant(locks, lock, []), do: Map.delete(locks, lock)
-
-  defp grant(locks, lock, [{pid, _} = from | waiting]) do
-    GenServer.reply(from, :ok)
-    Map.put(locks, lock, {:erlang.monitor(:process, pid, tag: {:down, lock}), waiting})
+    {:ok, nil}
   end
 end

@@ -6,8 +6,9 @@ defmodule NxBridge.Call do
   require Logger
 
   alias Nx.Tensor, as: T
-  alias NxBridge.{Cache, Containers, Elements, Hooks, Job, Layout, Link, Options, Plan}
-  alias NxBridge.{Resident, Spmd}
+  alias NxBridge.{Cache, Containers, Elements, Hooks, Job, Layout, Link, MeshLock, Options}
+  alias NxBridge.{Plan, Resident, Spmd}
+  alias NxBridge.Graph.Hook
   alias NxBridge.Link.{Client, Config, Handle, Memory}
 
   require Memory
@@ -31,19 +32,25 @@ defmodule NxBridge.Call do
     fields = %{executable: plan.executable.id, inputs: ids, out: first, count: length(handles)}
     fields = if plan.prepare == [], do: fields, else: Map.put(fields, :prepare, plan.prepare)
 
-    if inline == [],
-      do: launch(link, plan, options, fields, []),
-      else: launch_with(link, plan, options, fields, inline)
+    answer = &answer(elem(plan.hooks, &1["index"]), &2, link, options, tensors, job)
+
+    MeshLock.launching(link, plan.home, fn ->
+      uploading(link, inline, fn -> launch(link, plan, options, fields, inline, answer) end)
+    end)
 
     if plan.donated, do: retire(plan, tensors)
     if uploads != [], do: Link.cast!(link, :free, %{ids: Enum.map(uploads, & &1.id)})
     Handle.keep({plan, tensors, uploads})
 
-    handles = List.to_tuple(handles)
+    results = List.to_tuple(wrap(plan.results, handles, plan.kinds))
+    Containers.map(plan.output, &elem(results, &1))
+  end
 
-    Containers.map(plan.output, fn %{data: {layout, index}} = template ->
-      Resident.wrap(template, elem(handles, index), layout)
-    end)
+  defp wrap([], [], _kinds), do: []
+
+  defp wrap([kind | results], [handle | handles], kinds) do
+    {template, layout} = elem(kinds, kind)
+    [Resident.wrap(template, handle, layout) | wrap(results, handles, kinds)]
   end
 
   @doc "The plan for arguments in these layouts, compiled if need be, and the link that it is for."
@@ -103,27 +110,34 @@ defmodule NxBridge.Call do
 
   defp describe(job, position), do: job.() |> Job.leaves() |> Enum.at(position) |> Job.describe()
 
-  defp launch_with(link, plan, options, fields, inline) do
-    Resident.measured(:upload, link, IO.iodata_length(inline), fn ->
-      launch(link, plan, options, fields, inline)
-    end)
+  defp uploading(_link, [], fun), do: fun.()
+
+  defp uploading(link, data, fun),
+    do: Resident.measured(:upload, link, IO.iodata_length(data), fun)
+
+  defp answer(%Hook{argument: nil} = hook, payload, _link, options, _tensors, _job),
+    do: Hooks.answer(hook, options.hooks, payload)
+
+  defp answer(%Hook{argument: position}, _payload, link, _options, tensors, job) do
+    data = data!(Enum.at(tensors, position), position, job)
+    uploading(link, data, fn -> data end)
   end
 
-  defp launch(link, %{hooks: {}, donated: nil} = plan, %{timeout: :infinity}, fields, inline)
+  defp launch(link, %{hooks: {}, donated: nil} = plan, %{timeout: :infinity}, fields, inline, _)
        when Memory.is_large(plan.bytes),
        do: Memory.make!(link, :run, fields, inline)
 
-  defp launch(link, %{hooks: {}}, %{timeout: :infinity}, fields, inline),
+  defp launch(link, %{hooks: {}}, %{timeout: :infinity}, fields, inline, _answer),
     do: Link.cast!(link, :run, fields, inline)
 
-  defp launch(link, plan, options, fields, inline) do
+  defp launch(link, plan, options, fields, inline, answer) do
     # Once the inputs are ready, the timeout counts this call alone.
     Link.await!(link, Enum.reject(fields.inputs, &(&1 == 0)))
 
     run = fn ->
       Link.aside!(link, :run, Map.put(fields, :wait, true), inline,
         timeout: options.timeout,
-        on_callback: &Hooks.answer(elem(plan.hooks, &1["index"]), options.hooks, &2)
+        on_callback: answer
       )
     end
 

@@ -3,12 +3,18 @@ defmodule NxBridge.Containers do
   # `Nx.Defn.Composite.traverse/2` sorts every map, which takes most of a cached call's time when
   # there are hundreds of tensors.
 
-  @doc "Replaces each tensor of a container, in no particular order."
-  @spec map(Nx.Container.t(), (Nx.Tensor.t() -> term())) :: term()
-  def map(%Nx.Tensor{} = tensor, fun), do: fun.(tensor)
-  def map(%_{} = struct, fun), do: Nx.Defn.Composite.traverse(struct, fun)
-  def map(%{} = map, fun), do: :maps.map(fn _key, value -> map(value, fun) end, map)
+  @doc "Replaces each tensor or integer of a container, in no particular order."
+  @spec map(term(), (Nx.Tensor.t() | integer() -> term())) :: term()
+  def map(leaf, fun) when is_integer(leaf) or is_struct(leaf, Nx.Tensor), do: fun.(leaf)
+
+  def map(%_{} = struct, fun),
+    do: elem(Nx.Container.traverse(struct, nil, &{map(&1, fun), &2}), 0)
+
+  def map(%{} = map, fun), do: :maps.from_list(pairs(:maps.to_list(map), fun))
 
   def map(tuple, fun) when is_tuple(tuple),
     do: List.to_tuple(for item <- Tuple.to_list(tuple), do: map(item, fun))
+
+  defp pairs([], _fun), do: []
+  defp pairs([{key, value} | rest], fun), do: [{key, map(value, fun)} | pairs(rest, fun)]
 end

@@ -6,8 +6,8 @@ defmodule NxBridge.Options do
 
   # These decide what is compiled; the rest only how a call is made.
   @compiled [:client, :device_id, :precision, :mesh, :input_shardings, :output_shardings] ++
-              [:rules, :donate]
-  @known @compiled ++ [:cache, :debug, :hooks, :lazy_transfers, :timeout]
+              [:rules, :donate, :lazy_transfers]
+  @known @compiled ++ [:cache, :debug, :hooks, :timeout]
   @nx [:compiler, :on_conflict]
 
   defstruct [
@@ -17,6 +17,7 @@ defmodule NxBridge.Options do
     :input_shardings,
     :output_shardings,
     precision: :default,
+    lazy_transfers: :opt_in,
     rules: [],
     donate: [],
     hooks: %{},
@@ -61,14 +62,15 @@ defmodule NxBridge.Options do
   @spec key(t()) :: term()
   def key(options) do
     {options.client, options.device_id, options.mesh, options.input_shardings,
-     options.output_shardings, options.precision, Rules.key(options.rules),
-     Rules.key(options.donate), hook_names(options)}
+     options.output_shardings, options.precision, options.lazy_transfers,
+     Rules.key(options.rules), Rules.key(options.donate), hook_names(options)}
   end
 
   @spec hook_names(t()) :: [atom()]
   def hook_names(options), do: for({name, fun} <- options.hooks, fun != nil, do: name)
 
   defp put({_key, nil}, options), do: options
+  defp put({key, _value}, options) when key in @nx, do: options
   defp put({:mesh, mesh}, options), do: %{options | mesh: Mesh.new(mesh)}
   defp put({:rules, rules}, options), do: %{options | rules: Rules.validate!(rules)}
   defp put({:output_shardings, specs}, options), do: %{options | output_shardings: specs}

@@ -6,7 +6,8 @@ defmodule NxBridge.Plan do
   alias Nx.Defn.Composite
   alias NxBridge.{Elements, Executable, Job, Layout, Link, Program}
 
-  defstruct [:executable, :steps, :prepare, :donated, :output, :sizes, :bytes, :reused, :hooks]
+  defstruct [:executable, :steps, :prepare, :donated, :sizes, :bytes, :reused, :hooks] ++
+              [:home, :output, :results, :kinds]
 
   @typedoc """
   How an argument gets to the program: by its handle, in the call's own frame, or uploaded first.
@@ -15,14 +16,19 @@ defmodule NxBridge.Plan do
 
   @typedoc """
   `prepare` lists the parameters that the sidecar has to place, `donated` the arguments that the
-  call ends, and `reused` their bytes. Each tensor of `output` has `{layout, index}` as its data.
+  call ends, and `reused` their bytes. `output` has each result's position in place of the tensor, and
+  `results` its position in `kinds`, where a template and a layout stand once: a plan is copied for
+  each call.
   """
   @type t :: %__MODULE__{
           executable: Link.Handle.t(),
+          home: Layout.t(),
           steps: [step()],
           prepare: [non_neg_integer()],
           donated: [boolean()] | nil,
-          output: Nx.Container.t(),
+          output: term(),
+          results: [non_neg_integer()],
+          kinds: tuple(),
           sizes: [non_neg_integer()],
           bytes: non_neg_integer(),
           reused: non_neg_integer(),
@@ -41,21 +47,23 @@ defmodule NxBridge.Plan do
     arguments = Enum.zip(program.inputs, layouts)
     {steps, _room} = Enum.map_reduce(arguments, Link.inline_bytes(), &step/2)
 
-    {output, {[], sizes}} =
-      Composite.traverse(program.trace.output, {Enum.with_index(executable.outputs), []}, fn
-        template, {[{layout, _index} = result | layouts], sizes} ->
-          {%{template | data: result}, {layouts, [Layout.bytes(layout, template) | sizes]}}
-      end)
-
+    {output, _count} = Composite.traverse(program.trace.output, 0, fn _, n -> {n, n + 1} end)
+    results = Enum.zip(Composite.flatten_list([program.trace.output]), executable.outputs)
+    sizes = for {template, layout} <- results, do: Layout.bytes(layout, template)
+    kinds = Enum.uniq(results)
+    positions = Map.new(Enum.with_index(kinds))
     donated = for {input, layout} <- arguments, do: input.donated? and layout != nil
 
     %__MODULE__{
       executable: executable.handle,
+      home: program.home,
       steps: steps,
       prepare: prepare(arguments, steps),
       donated: if(Enum.any?(donated), do: donated),
       output: output,
-      sizes: Enum.reverse(sizes),
+      results: Enum.map(results, &Map.fetch!(positions, &1)),
+      kinds: List.to_tuple(kinds),
+      sizes: sizes,
       bytes: Enum.sum(sizes),
       reused:
         Enum.sum(

@@ -4,7 +4,7 @@ defmodule NxBridge.Program do
   # compiles, and what a program file holds. Building one needs no sidecar.
 
   alias Nx.Defn.Composite
-  alias NxBridge.{Cache, Job, Layout, Link, Mesh, Options, Paths, Placement, Sharding}
+  alias NxBridge.{Cache, Elements, Job, Layout, Link, Mesh, Options, Paths, Placement, Sharding}
   alias NxBridge.Graph.Trace
   alias NxBridge.Link.{Bytes, Msgpack}
 
@@ -26,7 +26,12 @@ defmodule NxBridge.Program do
   @doc "`layouts` says where each argument is now. With `keep_unused: true`, all are parameters."
   @spec build(Job.t(), [Layout.t() | nil], keyword()) :: t()
   def build(%{options: options} = job, layouts, opts \\ []) do
-    trace = trace(job, [mesh: Placement.mesh(options, layouts)] ++ opts)
+    leaves = Job.leaves(job)
+    opts = [mesh: Placement.mesh(options, layouts)] ++ opts
+    lazy = if opts[:mesh] || opts[:keep_unused], do: [], else: lazy(options, leaves, layouts)
+    trace = trace(job, [lazy: lazy] ++ opts)
+    # A transfer comes to one device, and only the trace shows whether there is a region.
+    trace = if trace.mesh && lazy != [], do: trace(job, [lazy: []] ++ opts), else: trace
 
     if trace.mesh && Link.in_hook?() do
       raise ArgumentError,
@@ -35,7 +40,6 @@ defmodule NxBridge.Program do
     end
 
     home = Placement.home(options, trace.mesh, layouts)
-    leaves = Job.leaves(job)
     {targets, outputs} = Placement.layouts(job, home, leaves, layouts, trace.output)
     used = MapSet.new(trace.used)
     check_donate!(job)
@@ -48,6 +52,17 @@ defmodule NxBridge.Program do
     program = %__MODULE__{trace: trace, home: home, inputs: inputs, outputs: outputs}
     %{program | data: encode(job, program)}
   end
+
+  defp lazy(%{lazy_transfers: :always} = options, leaves, layouts) do
+    {client, _device} = Placement.home(options, nil, layouts)
+
+    for {{leaf, layout}, position} <- Enum.with_index(Enum.zip(leaves, layouts)),
+        layout == nil or Layout.client(layout) != client,
+        Elements.bytes(leaf.template) > Link.inline_bytes(),
+        do: position
+  end
+
+  defp lazy(_options, _leaves, _layouts), do: []
 
   defp trace(job, opts) do
     names = Options.hook_names(job.options)

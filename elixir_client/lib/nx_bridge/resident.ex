@@ -3,7 +3,7 @@ defmodule NxBridge.Resident do
   # Makes, reads, moves and frees the tensors that a sidecar holds.
 
   alias Nx.Tensor, as: T
-  alias NxBridge.{Elements, Error, Layout, Link}
+  alias NxBridge.{Elements, Error, Layout, Link, MeshLock, Sharding}
   alias NxBridge.Link.{Client, Handle, Memory, Tensors}
 
   require Memory
@@ -53,9 +53,15 @@ defmodule NxBridge.Resident do
     current = Layout.of(tensor)
 
     if current && Layout.client(current) == Layout.client(layout),
-      do: derive(tensor, tensor, layout, :move),
+      do: move(tensor, current, layout),
       else: upload(tensor, Elements.data(tensor), layout)
   end
+
+  # From one mesh layout to another, the sidecar runs a program.
+  defp move(tensor, %Sharding{}, layout),
+    do: MeshLock.launching(link!(tensor), layout, fn -> derive(tensor, tensor, layout, :move) end)
+
+  defp move(tensor, _one_device, layout), do: derive(tensor, tensor, layout, :move)
 
   @doc "The tensor itself if it has the layout, or else a copy that does."
   @spec place(T.t(), Layout.t()) :: T.t()
@@ -67,7 +73,7 @@ defmodule NxBridge.Resident do
   @spec split(T.t()) :: [T.t()]
   def split(%T{data: %{handle: handle, layout: %{mesh: mesh} = sharding}} = tensor) do
     link = link!(tensor)
-    piece = NxBridge.Sharding.local(sharding, tensor)
+    piece = Sharding.local(sharding, tensor)
     {first, handles} = Handle.new(link, Enum.map(mesh.devices, fn _ -> Elements.bytes(piece) end))
     Link.cast!(link, :split, %{id: handle.id, out: first, count: length(handles)})
     Handle.keep(handle)

@@ -1,6 +1,5 @@
 defmodule NxBridge.HooksTest do
-  # A hook here waits for another process, whose call would queue behind other tests' sharded ones.
-  use ExUnit.Case, async: false
+  use ExUnit.Case, async: true
 
   import ExUnit.CaptureIO
   import Nx.Defn
@@ -138,6 +137,30 @@ defmodule NxBridge.HooksTest do
         end
       end
     end
+  end
+
+  test "a hook on every device may wait for another process, while sharded calls queue up" do
+    mesh = NxBridge.mesh(data: 8)
+    x = NxBridge.shard(Nx.iota({8}), mesh, %{0 => :data})
+    one = Nx.tensor(1, backend: NxBridge.Backend)
+    sum = NxBridge.jit(&Nx.sum/1)
+    sum.(x)
+    parent = self()
+
+    hook = fn _ ->
+      flood =
+        Task.async(fn -> Nx.to_number(Enum.reduce(1..2000, nil, fn _, _ -> sum.(x) end)) end)
+
+      move = Task.async(fn -> Nx.to_list(NxBridge.shard(x, mesh, %{})) end)
+      Process.sleep(200)
+      large = fn -> one |> Nx.broadcast({300, 300}) |> then(&Nx.dot(&1, &1)) |> Nx.sum() end
+      other = Task.await(Task.async(fn -> Nx.to_number(large.()) end), 120_000)
+      send(parent, {:queued, flood, move, other, Nx.to_number(large.())})
+    end
+
+    assert Nx.to_number(NxBridge.jit_apply(&observed/1, [x], hooks: %{before: hook})) == 57
+    assert_received {:queued, flood, move, 27_000_000, 27_000_000}
+    assert Task.await_many([flood, move], 120_000) == [28, Enum.to_list(0..7)]
   end
 
   test "a value that a branch shares with other code is observed once" do

@@ -14,7 +14,8 @@ defmodule NxBridge.Graph.Encoder do
     # A graph being written. `seen` maps expression ids to values: `{id, type}`, or a list of them
     # for a tuple. A branch of a `cond` has `shared`, the ids that belong to the scopes around it,
     # and no `params`. `ids` is the same set for its own branches, worked out from `roots` if needed.
-    defstruct [:roots, :params, :shared, :ids, nodes: [], seen: %{}]
+    # `last` has the value that was computed last, if any.
+    defstruct [:roots, :params, :shared, :ids, nodes: [], last: [], seen: %{}]
   end
 
   @typedoc "`used` holds the positions of the arguments that are the graph's parameters."
@@ -26,8 +27,9 @@ defmodule NxBridge.Graph.Encoder do
         }
 
   @doc """
-  Options: `:mesh`, the call's; `:hooks`, the names that the caller answers; and `:keep_unused`,
-  which makes every argument a parameter.
+  Options: `:mesh`, the call's; `:hooks`, the names that the caller answers; `:lazy`, the positions
+  of arguments to ask for when they are needed; and `:keep_unused`, which makes every other argument
+  a parameter.
   """
   @spec encode([T.t()], [T.t()], keyword()) :: t()
   def encode(params, results, opts) do
@@ -39,6 +41,7 @@ defmodule NxBridge.Graph.Encoder do
       hooks: [],
       hook_count: 0,
       hook_names: Keyword.get(opts, :hooks, []),
+      lazy: Map.from_keys(Keyword.get(opts, :lazy, []), nil),
       mesh: opts[:mesh],
       unconstrained?: false
     }
@@ -89,15 +92,29 @@ defmodule NxBridge.Graph.Encoder do
     end)
   end
 
-  defp visit_all(exprs, state), do: Enum.map_reduce(exprs, state, &visit/2)
+  defp visit_all(exprs, %{lazy: lazy} = state) when lazy == %{},
+    do: Enum.map_reduce(exprs, state, &visit/2)
 
-  defp visit(%T{data: %Expr{op: :parameter, id: id, args: [position]}}, state) do
+  # A lazy argument is asked for once the other operands are there.
+  defp visit_all(exprs, state) do
+    {_values, state} =
+      exprs |> Enum.reject(&(&1.data.op == :parameter)) |> Enum.map_reduce(state, &visit/2)
+
+    Enum.map_reduce(exprs, state, &visit/2)
+  end
+
+  defp visit(%T{data: %Expr{op: :parameter, id: id, args: [position]}} = expr, state) do
     {used, _type} =
       value =
       Enum.find_value(state.scopes, &Map.get(&1.seen, id)) ||
         elem(Enum.find_value(state.scopes, & &1.params), position)
 
-    {value, %{state | used: Map.put(state.used, used, true)}}
+    # The program's own parameters have their positions as ids.
+    case state.lazy do
+      %{^used => nil} -> transfer(expr, used, state)
+      %{^used => transferred} -> {transferred, state}
+      %{} -> {value, %{state | used: Map.put(state.used, used, true)}}
+    end
   end
 
   defp visit(%T{data: %Expr{id: id, op: op}} = expr, %{scopes: [scope | outer]} = state) do
@@ -238,13 +255,27 @@ defmodule NxBridge.Graph.Encoder do
   defp callback({hook, observed}, state) do
     {inputs, state} = visit_all(leaves(observed), state)
 
-    if hook.fun || hook.name in state.hook_names do
-      attrs = %{index: state.hook_count, name: Hook.describe(hook)}
-      state = %{state | hooks: [hook | state.hooks], hook_count: state.hook_count + 1}
-      emit(:callback, inputs, leaves(hook.output || {}), attrs, [], state)
-    else
-      {[], state}
-    end
+    if hook.fun || hook.name in state.hook_names,
+      do: emit_callback(hook, inputs, leaves(hook.output || {}), state),
+      else: {[], state}
+  end
+
+  # In the outermost scope, so that every later use sees it, and after what was computed last.
+  defp transfer(param, position, state) do
+    {inner, [outermost]} = Enum.split(state.scopes, -1)
+    hook = %Hook{argument: position}
+
+    {[value], state} =
+      emit_callback(hook, outermost.last, [param], %{state | scopes: [outermost]})
+
+    {value, %{state | scopes: inner ++ state.scopes, lazy: %{state.lazy | position => value}}}
+  end
+
+  defp emit_callback(hook, inputs, outputs, state) do
+    attrs = %{index: state.hook_count, name: Hook.describe(hook)}
+    attrs = if hook.argument, do: Map.put(attrs, :observes, false), else: attrs
+    state = %{state | hooks: [hook | state.hooks], hook_count: state.hook_count + 1}
+    emit(:callback, inputs, outputs, attrs, [], state)
   end
 
   ## Output
@@ -258,7 +289,8 @@ defmodule NxBridge.Graph.Encoder do
     {values, declared, %{scopes: [scope | outer]} = state} = declare(outputs, state)
     data = Msgpack.encode([op, ids(inputs), declared, attrs, graphs, state.label])
     node = %Bytes{data: IO.iodata_to_binary(data), encoded?: true}
-    {values, %{state | scopes: [%{scope | nodes: [node | scope.nodes]} | outer]}}
+    last = if inputs == [], do: scope.last, else: Enum.take(values, 1)
+    {values, %{state | scopes: [%{scope | nodes: [node | scope.nodes], last: last} | outer]}}
   end
 
   defp declare(tensors, %{next: next} = state) do

@@ -1,18 +1,19 @@
 defmodule NxBridge.Graph.Hook do
   @moduledoc false
-  # A call back into Elixir: a hook, which only observes, or a `runtime_call`, which has an
-  # `:output`. Holds templates, never expressions.
+  # A call back into Elixir: a hook, which only observes, a `runtime_call`, which has an `:output`,
+  # or a lazy transfer of the `:argument` at a position. Holds templates, never expressions.
 
   alias Nx.Defn.Expr
 
-  defstruct [:name, :fun, :input, :output, :opts]
+  defstruct [:name, :fun, :input, :output, :opts, :argument]
 
   @type t :: %__MODULE__{
           name: atom(),
           fun: function() | nil,
           input: Nx.Container.t(),
           output: Nx.Container.t() | nil,
-          opts: keyword() | nil
+          opts: keyword() | nil,
+          argument: non_neg_integer() | nil
         }
 
   @doc """
@@ -44,6 +45,8 @@ defmodule NxBridge.Graph.Hook do
 
   @doc "How errors name it. `hook/2` and `print_value/2` make up names, which would say nothing."
   @spec describe(t()) :: String.t()
+  def describe(%{argument: position}) when position != nil, do: "lazy_transfers: :always"
+
   def describe(%{output: nil, name: name, fun: fun}) do
     if name == nil or (fun != nil and Atom.to_string(name) =~ ~r/^(hook|io_call)_\d+$/),
       do: "the hook #{origin(fun)}",

@@ -5,8 +5,8 @@ defmodule NxBridge.Graph.Trace do
 
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
-  alias NxBridge.{Containers, Tracing}
   alias NxBridge.Graph.Encoder
+  alias NxBridge.Tracing
 
   defstruct [:body, :used, :hooks, :mesh, :output]
 
@@ -33,13 +33,17 @@ defmodule NxBridge.Graph.Trace do
 
   @doc "What a trace depends on in its parameters."
   @spec key([Nx.Container.t()]) :: term()
-  def key(vars) do
-    for var <- vars do
-      Containers.map(var, fn %T{data: %Expr{args: [position]}} = t ->
-        {position, t.type, t.shape, t.names, t.vectorized_axes}
-      end)
-    end
-  end
+  def key(vars), do: Enum.map(vars, &signature/1)
+
+  # Building a large map costs more than all the rest.
+  defp signature(%T{data: %Expr{args: [position]}} = t),
+    do: {position, t.type, t.shape, t.names, t.vectorized_axes}
+
+  defp signature(%_{} = struct),
+    do: elem(Nx.Container.traverse(struct, nil, &{signature(&1), &2}), 0)
+
+  defp signature(%{} = map), do: [:maps.keys(map) | key(:maps.values(map))]
+  defp signature(tuple), do: {key(Tuple.to_list(tuple))}
 
   @spec parameter(T.t(), non_neg_integer()) :: T.t()
   def parameter(tensor, position), do: Expr.parameter(tensor, :root, position)
