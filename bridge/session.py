@@ -20,7 +20,7 @@ import bridge
 from bridge import limits, wire
 from bridge.errors import BridgeError, Reason
 from bridge.fields import Fields
-from bridge.requests import HANDLERS, Client, Later, Reply, Request
+from bridge.requests import HANDLERS, Client, Later, Reply, Request, express
 from bridge.wire import Bytes, Channel, Closed
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,6 @@ Guard = Callable[[Fields], contextlib.AbstractContextManager[object]]
 
 _WAITING_THREADS = 64
 _STACK_BYTES = 64 << 20
-_BAD_REQUEST = Reason.BAD_REQUEST
 
 
 def allow_deep_graphs() -> None:
@@ -44,12 +43,15 @@ def allow_deep_graphs() -> None:
 
 def receive_request(channel: Channel, limit: int = limits.HEAD_BYTES) -> tuple[str, int, Fields]:
     """Read a head, `[op, request id, fields]`. Id 0 asks for no reply."""
-    head = channel.receive(limit)
+    return _parse(channel.receive(limit))
+
+
+def _parse(head: object) -> tuple[str, int, Fields]:
     # Not a `match`, whose class patterns cost as much as the rest of a small request.
     if type(head) is list and len(head) == 3:
         op, id_, fields = head
         if type(op) is str and type(id_) is int and type(fields) is dict:
-            return op, id_, Fields(fields, op, _BAD_REQUEST)
+            return op, id_, Fields(fields, op, Reason.BAD_REQUEST)
     raise Closed("a request is not [op, id, fields]")
 
 
@@ -84,7 +86,8 @@ class Session:
         try:
             with contextlib.suppress(Closed):
                 while True:
-                    self._serve_in_order(channel, *receive_request(channel))
+                    head = express.serve(self.client.buffers, channel)
+                    self._serve_in_order(channel, *_parse(head))
         finally:
             self._waiters.shutdown(wait=False, cancel_futures=True)
             self.client.buffers.clear()

@@ -99,9 +99,11 @@ def _assemble(request: Request) -> None:
 @handles("read")
 def _read(request: Request) -> Reply | Later:
     array, limit = _source(request), request.fields.optional("limit", int)
-    if transfer.is_ready(array):
-        return Reply(None, [transfer.contents(array, limit)])
-    return lambda: Reply(None, [transfer.contents(array, limit)])
+
+    def reply() -> Reply:
+        return Reply(payload=[transfer.as_bytes(transfer.read(array, limit))])
+
+    return reply() if transfer.is_ready(array) else reply
 
 
 @handles("await")

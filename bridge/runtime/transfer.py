@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,19 +52,20 @@ def release_uploads() -> None:
     _jax.collect_garbage()
 
 
-is_ready: Callable[[jax.Array], bool] = operator.methodcaller("is_ready")
+def is_ready(array: jax.Array) -> bool:
+    ready: bool = array.is_ready()  # type: ignore[attr-defined]
+    return ready
 
 
-def contents(array: jax.Array, limit: int | None) -> bytes | memoryview:
-    """As `read`, in bytes."""
+def peek(array: jax.Array, limit: int) -> bytes | None:
+    """The first elements of a small tensor that is ready. Few types and layouts allow this."""
+    if not array.is_ready():  # type: ignore[attr-defined]
+        return None
     try:
-        # Only the common types on one CPU device have a buffer, and it is the quickest way.
         view = memoryview(array)
     except BufferError:
-        return as_bytes(read(array, limit))
-    if view.nbytes > _SMALL:
-        return as_bytes(read(array, limit))
-    return view.tobytes()[: None if limit is None else limit * view.itemsize]
+        return None
+    return view.tobytes()[: limit * view.itemsize] if view.nbytes <= _SMALL else None
 
 
 def read(array: jax.Array, limit: int | None = None) -> Host:

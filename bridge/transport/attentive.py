@@ -16,7 +16,8 @@ class AttentiveReader(io.RawIOBase):
     """
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        os.set_blocking(descriptor, False)
+        self._read = io.FileIO(descriptor, closefd=False).readinto
         self._poller = select.poll()
         self._poller.register(descriptor, select.POLLIN)
         self._expecting = False
@@ -25,10 +26,14 @@ class AttentiveReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any, /) -> int:
+        size: int | None = self._read(buffer)
+        if size is not None:
+            return size
         deadline = perf_counter() + _AWAKE_SECONDS
-        if self._expecting:
-            while not self._poller.poll(0) and perf_counter() < deadline:
+        while (size := self._read(buffer)) is None:
+            if self._expecting and perf_counter() < deadline:
                 os.sched_yield()
-        size = os.readv(self._descriptor, [buffer])
+            else:
+                self._poller.poll()
         self._expecting = perf_counter() < deadline
         return size
