@@ -102,6 +102,12 @@ def chain(x: Array, y: Array) -> Array:
     return x
 
 
+def numbers(x: Array) -> Array:
+    for _ in range(50):
+        x = x * 0.5 + 1.0
+    return x
+
+
 COLLECTIVES: dict[str, Step] = {
     "all_reduce": lambda x: lax.psum(x, "data"),
     "all_gather": lambda x: lax.all_gather(x, "data", tiled=True),
@@ -115,6 +121,8 @@ COLLECTIVES: dict[str, Step] = {
 }
 
 MODELS: dict[str, Step] = {"transformer": transformer, "cnn": cnn, "mlp": mlp}
+
+EAGER: dict[str, Step] = {"chain": chain, "numbers": numbers}
 
 PLAIN: dict[str, Step] = {
     "matmul": jnp.matmul,
@@ -133,8 +141,8 @@ def build(name: str, args: list[Any], mesh: Mesh | None) -> Step:
         return jax.jit(jax.shard_map(COLLECTIVES[name], mesh=mesh, in_specs=rows, out_specs=rows))
     if name.startswith("gpt2"):
         return _gpt2(name)
-    if name == "chain":
-        return chain
+    if name in EAGER:
+        return EAGER[name]
     if name == "read":
         add = jax.jit(jnp.add)
         return lambda x, y: np.asarray(add(x, y))

@@ -86,7 +86,7 @@ class Session:
         try:
             with contextlib.suppress(Closed):
                 while True:
-                    head = express.serve(self.client.buffers, channel)
+                    head = express.serve(self.client, channel)
                     self._serve_in_order(channel, *_parse(head))
         finally:
             self._waiters.shutdown(wait=False, cancel_futures=True)

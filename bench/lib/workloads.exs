@@ -169,6 +169,7 @@ defmodule Bench.Workloads do
   defp overheads do
     pair = fn -> [Models.random({8}), Models.random({8})] end
     chain = fn x, y -> {Enum.reduce(1..50, x, fn _, x -> x |> Nx.add(y) |> Nx.tanh() end)} end
+    numbers = &{Enum.reduce(1..50, &1, fn _, x -> x |> Nx.multiply(0.5) |> Nx.add(1.0) end)}
     add = NxBridge.jit(&Nx.add/2)
 
     # A new constant each time keeps every cache out of it.
@@ -184,6 +185,14 @@ defmodule Bench.Workloads do
         target: 2.5,
         setup: fn -> {chain, pair.()} end,
         elsewhere: chain,
+        small: true
+      },
+      %__MODULE__{
+        name: "Chain of 100 tiny eager ops with numbers",
+        jax: "numbers",
+        target: 2.5,
+        setup: fn -> {numbers, [Models.random({8})]} end,
+        elsewhere: numbers,
         small: true
       },
       %__MODULE__{

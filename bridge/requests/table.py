@@ -1,5 +1,6 @@
 """The request table, and what a handler is given."""
 
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,8 @@ class Client:
     """Confines the client's files. None trusts it with all that the sidecar can reach."""
     buffers: Buffers = field(default_factory=Buffers)
     compiles: int = 0
+    inbox: socket.socket | None = None
+    """Where an owned sidecar answers peeks."""
 
     def path(self, name: str) -> Path:
         """Resolve a file that the client names. Every request that touches a file starts here."""

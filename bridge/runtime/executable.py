@@ -66,7 +66,9 @@ class Stages:
 def compile_program(platform: Platform, program: Program, device: int = 0) -> Executable:
     """Compile for the program's mesh, or for `device` if it has none."""
     several = program.mesh is not None and len(program.mesh.devices) > 1
-    stages = compile_stages(platform, program, device, witness=several)
+    # Equal scalars share a buffer, so a program may not take one over.
+    taken = tuple(i for i in program.donate if program.body.params[i].type.shape)
+    stages = compile_stages(platform, replace(program, donate=taken), device, witness=several)
     return Executable(
         call=stages.compiled,
         input_types=tuple(value.type for value in program.body.params),

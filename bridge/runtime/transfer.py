@@ -39,6 +39,16 @@ def as_bytes(array: Host) -> memoryview:
 
 def put(array: Host, sharding: Sharding) -> jax.Array:
     """Give each device its piece. The devices may keep `array`, so it must not change again."""
+    return _put(array, sharding) if array.ndim else scalar(array.tobytes(), array.dtype, sharding)
+
+
+@functools.lru_cache(1024)
+def scalar(data: bytes, dtype: np.dtype[Any], sharding: Sharding) -> jax.Array:
+    """Eager code uploads the same few numbers over and over. They are shared, so never donated."""
+    return _put(np.frombuffer(data, dtype).reshape(()), sharding)
+
+
+def _put(array: Host, sharding: Sharding) -> jax.Array:
     if not isinstance(sharding, NamedSharding):
         # `jax.device_put` spends 20 times as long in Python, more than a small op takes.
         aval = _aval(array.shape, array.dtype)
@@ -55,17 +65,6 @@ def release_uploads() -> None:
 def is_ready(array: jax.Array) -> bool:
     ready: bool = array.is_ready()  # type: ignore[attr-defined]
     return ready
-
-
-def peek(array: jax.Array, limit: int) -> bytes | None:
-    """The first elements of a small tensor that is ready. Few types and layouts allow this."""
-    if not array.is_ready():  # type: ignore[attr-defined]
-        return None
-    try:
-        view = memoryview(array)
-    except BufferError:
-        return None
-    return view.tobytes()[: limit * view.itemsize] if view.nbytes <= _SMALL else None
 
 
 def read(array: jax.Array, limit: int | None = None) -> Host:

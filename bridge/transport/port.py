@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 
 from bridge.errors import BridgeError, Reason
-from bridge.requests import Client
+from bridge.requests import Client, express
 from bridge.runtime import platform
 from bridge.runtime.settings import Settings
 from bridge.session import Session, allow_deep_graphs, receive_request, send_error
@@ -51,7 +51,8 @@ def _serve(channel: Channel) -> None:
     _, id_, hello = receive_request(channel)
     try:
         check_version(hello.get("protocol", int))
-        session = Session(Client(platform.start(Settings.decode(hello))))
+        inbox = express.open_inbox(hello.get("inbox", str)) if "inbox" in hello else None
+        session = Session(Client(platform.start(Settings.decode(hello)), inbox=inbox))
     except Exception as error:
         send_error(channel, id_, BridgeError.of(error, Reason.PLATFORM))
         return

@@ -14,6 +14,7 @@ defmodule NxBridge.Link do
     :transport,
     :pending,
     :pool,
+    :inbox,
     :collector,
     :platform,
     :devices,

@@ -7,7 +7,7 @@ defmodule NxBridge.Link.Connection do
   use GenServer
 
   alias NxBridge.{Error, Link}
-  alias NxBridge.Link.{Client, Collector, Erlport, Frame, Group, Pool, Remote, Sidecar}
+  alias NxBridge.Link.{Client, Collector, Erlport, Frame, Group, Inbox, Pool, Remote, Sidecar}
 
   @start_ms 120_000
   @last_words_ms 1_500
@@ -119,11 +119,14 @@ defmodule NxBridge.Link.Connection do
 
     case module.start(name, config) do
       {:ok, transport, writer} ->
-        hello = Map.put(module.hello(config), :protocol, Frame.protocol())
+        inbox = if module == Sidecar, do: Inbox.open()
+        hello = %{protocol: Frame.protocol(), inbox: inbox && inbox.address}
+        hello = Map.merge(module.hello(config), hello)
         module.write(writer, Frame.request(:hello, 1, hello, []))
         Process.send_after(self(), {:hello_overdue, config[:connect] || "the sidecar"}, patience)
         session = new_session()
         link = %Link{client: name, session: session, owner: self(), transport: {module, writer}}
+        link = %{link | inbox: inbox}
         {:noreply, %{state | module: module, transport: transport, opening: {from, link}}}
 
       {:error, error} ->

@@ -3,7 +3,7 @@ defmodule NxBridge.Link.Tensors do
   # Uploads and downloads: small ones on the main channel, large ones on a side channel.
 
   alias NxBridge.Link
-  alias NxBridge.Link.{Handle, Memory}
+  alias NxBridge.Link.{Handle, Inbox, Memory}
 
   @doc "`type` is `[type name, shape]`; `layout` is a device id, or `%{mesh: mesh, spec: spec}`."
   @spec put!(Link.t(), list(), integer() | map(), binary()) :: Handle.t()
@@ -21,19 +21,24 @@ defmodule NxBridge.Link.Tensors do
   @doc "The first `count` elements, which take `bytes`."
   @spec read!(Link.t(), Handle.t(), non_neg_integer(), non_neg_integer()) :: binary()
   def read!(link, handle, count, bytes) do
-    fields = %{id: handle.id, limit: count}
+    data = Inbox.peek(link, handle.id, bytes) || request!(link, handle.id, count, bytes)
+    Handle.keep(handle)
+    data
+  end
+
+  defp request!(link, id, count, bytes) do
+    fields = %{id: id, limit: count}
 
     {_value, data} =
       Memory.retrying(link, fn ->
         if bytes <= Link.inline_bytes() do
           Link.call!(link, :read, fields)
         else
-          Link.await!(link, [handle.id])
+          Link.await!(link, [id])
           Link.aside!(link, :read, fields)
         end
       end)
 
-    Handle.keep(handle)
     data
   end
 end

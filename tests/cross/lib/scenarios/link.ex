@@ -202,6 +202,41 @@ defmodule Cross.Link do
     assert failure(fn -> read(link, handle) end).reason == :unknown_handle
   end
 
+  scenario "callers that read small results in a tight loop each get their own" do
+    link = link()
+    add = compile(link, Programs.add(1))
+
+    caller = fn n ->
+      step = put(link, [n])
+      sums = Stream.iterate(step, &run(link, add, [&1, step]))
+      sums |> Stream.flat_map(&read(link, &1)) |> Enum.take(300)
+    end
+
+    answers = Task.async_stream(1..4, caller, max_concurrency: 4, timeout: :infinity)
+    assert Enum.to_list(answers) == for(n <- 1..4, do: {:ok, Enum.map(1..300, &(&1 * n))})
+  end
+
+  scenario "of one request's handles, those that are dropped are freed and the rest stay" do
+    link = link()
+    before = swept(link)["buffers"]
+
+    odd =
+      elsewhere(fn ->
+        {_first, handles} = Handle.new(link, List.duplicate(4, 6))
+
+        for {handle, n} <- Enum.with_index(handles, 1),
+            Link.cast!(link, :put, %{out: handle.id, type: [:s32, [1]], layout: 0}, pack([n])),
+            rem(n, 2) == 1,
+            do: handle
+      end)
+
+    eventually(fn -> swept(link)["buffers"] == before + 3 end)
+    assert Enum.flat_map(odd, &read(link, &1)) == [1, 3, 5]
+    last = List.last(odd)
+    eventually(fn -> swept(link)["buffers"] == before + 1 end)
+    assert read(link, last) == [5]
+  end
+
   scenario "two hundred callers each get their own answers" do
     link = link()
     {add, ask} = {compile(link, Programs.add(20_000)), compile(link, Programs.ask())}
