@@ -1,7 +1,7 @@
 """A shorter way through the commonest requests, whose layers cost more than a small op.
 
-It checks nothing and reports nothing. A request that it cannot finish goes to the usual handler, and a
-client whose peek comes back empty reads as usual.
+It checks nothing and reports nothing. A request that it cannot finish goes to the usual handler,
+and a client whose peek comes back empty reads as usual.
 """
 
 import contextlib
