@@ -6,10 +6,10 @@ defmodule Bench.Scaling do
 
   def all do
     for {name, size, rounds, prepare} <- [
-          {"nodes", 500, 3, &nodes/1},
+          {"nodes", 500, 7, &nodes/1},
           {"tensors", 100, 15, &tensors/1},
-          {"bytes", 40_000_000, 7, &bytes/1},
-          {"live handles", 5_000, 3, &handles/1}
+          {"bytes", 40_000_000, 15, &bytes/1},
+          {"live handles", 5_000, 7, &handles/1}
         ] do
       {"Ten times the #{name}, time ratio", {:at_most, 12},
        fn -> growth(prepare, size, rounds) end}
@@ -17,14 +17,19 @@ defmodule Bench.Scaling do
   end
 
   defp growth(prepare, size, rounds) do
-    [small, large] =
-      for size <- [size, 10 * size] do
-        fun = prepare.(size)
-        fun.()
-        median(for _round <- 1..rounds, do: :erlang.garbage_collect() && seconds(fun))
-      end
+    funs = [prepare.(size), prepare.(10 * size)]
+    Enum.each(funs, & &1.())
 
-    {large / small, "#{size}: #{duration(small)}; #{10 * size}: #{duration(large)}"}
+    # In turns, since the machine's speed drifts. `stats` waits for the last round's frees.
+    {small, large} =
+      Enum.unzip(
+        for _round <- 1..rounds do
+          List.to_tuple(for fun <- funs, do: :erlang.garbage_collect() && NxBridge.stats() && seconds(fun))
+        end
+      )
+
+    {median(Enum.zip_with(large, small, &//2)),
+     "#{size}: #{duration(median(small))}; #{10 * size}: #{duration(median(large))}"}
   end
 
   # All that NxBridge does for a graph: tracing, encoding, decoding and lowering.

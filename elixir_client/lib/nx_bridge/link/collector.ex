@@ -124,8 +124,8 @@ defmodule NxBridge.Link.Collector do
     NxBridge.Error -> state
   end
 
-  # Each kind of slow work gets a tenth of the time at most, however much of it there is.
-  defp next_due(started, done), do: started + 10 * (done - started)
+  # Each kind of slow work gets a twentieth of the time at most, however much of it there is.
+  defp next_due(started, done), do: started + 20 * (done - started)
 
   defp briefly(fun) do
     {pid, ref} = Process.spawn(fn -> exit(fun.()) end, [:monitor, min_heap_size: @scan_words])
