@@ -24,7 +24,9 @@ defmodule Bench.Scaling do
     {small, large} =
       Enum.unzip(
         for _round <- 1..rounds do
-          List.to_tuple(for fun <- funs, do: :erlang.garbage_collect() && NxBridge.stats() && seconds(fun))
+          List.to_tuple(
+            for fun <- funs, do: :erlang.garbage_collect() && NxBridge.stats() && seconds(fun)
+          )
         end
       )
 

@@ -11,9 +11,9 @@ defmodule NxBridge.Link.Collector do
   use GenServer
 
   alias NxBridge.Link
-  alias NxBridge.Link.{Connection, Weak}
+  alias NxBridge.Link.{Connection, Ledger, Weak}
 
-  @enforce_keys [:counters, :young, :old]
+  @enforce_keys [:counters, :ledger]
   defstruct [:pid | @enforce_keys]
 
   @type t :: %__MODULE__{}
@@ -31,14 +31,14 @@ defmodule NxBridge.Link.Collector do
   @heaps_ms 1000
   @idle_ms 500
   @frees_a_frame 100_000
+  @array_words 8
+  @brief_rows 2048
   @scan_words 30_000
 
-  @doc "Called by the connection, which owns the tables."
+  @doc "Called by the connection, which owns the ledger."
   @spec start_link(Link.t()) :: t()
   def start_link(link) do
-    # With `write_concurrency`, a sweep missed keys.
-    [young, old] = for name <- [:young, :old], do: :ets.new(name, [:public])
-    collector = %__MODULE__{counters: :atomics.new(3, []), young: young, old: old}
+    collector = %__MODULE__{counters: :atomics.new(3, []), ledger: Ledger.new()}
     :atomics.put(collector.counters, @allowance, @min_budget)
     :atomics.put(collector.counters, @next_sweep, @handles_a_sweep)
     {:ok, pid} = GenServer.start_link(__MODULE__, %{link | collector: collector})
@@ -55,26 +55,36 @@ defmodule NxBridge.Link.Collector do
     if (spent? or last > :atomics.get(counters, @next_sweep)) and not Link.in_hook?(link) do
       :atomics.put(counters, @next_sweep, last + @handles_a_sweep)
       if spent?, do: :erlang.garbage_collect()
-      sweep(link, if(spent?, do: :spent, else: :due))
+      sweep(link, if(spent?, do: :spent, else: :brief))
+      make_room(link.collector)
     end
 
     :atomics.sub(counters, @allowance, max(bytes, count * @handle_bytes))
     last - count + 1
   end
 
+  # An array counts as a binary. Once a process holds more of those than its minimum allows for, the
+  # VM (OTP 28) makes every second collection a full one.
+  defp make_room(collector) do
+    words = Ledger.old_rows(collector.ledger) * @array_words
+    {_, minimum} = Process.info(self(), :min_bin_vheap_size)
+    if minimum < words, do: Process.flag(:min_bin_vheap_size, 2 * words)
+  end
+
   @doc "Watches the handles with ids from `first` on, which take `sizes` bytes."
   @spec watch(Link.t(), pos_integer(), Weak.t(), [non_neg_integer()]) :: true
   def watch(link, first, weak, sizes) do
-    :ets.insert(link.collector.young, {first, weak, :all, sizes})
+    Ledger.add(link.collector.ledger, first, weak, sizes)
   rescue
     ArgumentError -> reraise Connection.cause(link), __STACKTRACE__
   end
 
   @doc """
-  Returns once the frees are sent. `:due` and `:spent`, which renews the budget, skip old handles if
-  they were looked at lately. `:everywhere` first collects the garbage of every process.
+  Returns once the frees are sent. `:brief` only finds requests whose handles are all dropped. It and
+  `:spent` skip old handles if they were looked at lately. `:everywhere` first collects the garbage
+  of every process.
   """
-  @spec sweep(Link.t(), :due | :spent | :all | :everywhere) :: :ok
+  @spec sweep(Link.t(), :brief | :spent | :all | :everywhere) :: :ok
   def sweep(link, which) do
     GenServer.call(link.collector.pid, {:sweep, which}, :infinity)
   catch
@@ -85,7 +95,8 @@ defmodule NxBridge.Link.Collector do
   @impl true
   def init(link) do
     Process.send_after(self(), :idle, @idle_ms)
-    {:ok, %{link: link, live: 0, mark: @min_mark, old_due: now(), heaps_due: now()}}
+    old_due = %{batch: now(), each: now()}
+    {:ok, %{link: link, live: 0, mark: @min_mark, old_due: old_due, heaps_due: now()}}
   end
 
   @impl true
@@ -94,35 +105,43 @@ defmodule NxBridge.Link.Collector do
   @impl true
   def handle_info(:idle, state) do
     Process.send_after(self(), :idle, @idle_ms)
-    {:noreply, collect(state, :due)}
+    {:noreply, collect(state, :idle)}
   end
 
   defp collect(%{link: %{collector: collector} = link} = state, which) do
     heaps? = which == :everywhere or (state.live > state.mark and now() >= state.heaps_due)
     state = if heaps?, do: collect_heaps(state), else: state
     started = now()
-    old? = heaps? or which == :all or started >= state.old_due
+    depth = if which == :brief and not heaps?, do: :batch, else: :each
+
+    old? =
+      heaps? or which == :all or (started >= state.old_due[depth] and worth?(collector, depth))
 
     # Looking at a handle revives it, so a process that ends at once does the looking.
-    {:swept, dead, grown, old_done} = briefly(fn -> scan(collector, old?) end)
+    {dead, grown, old_done} = briefly(fn -> Ledger.scan(collector.ledger, old?, depth) end)
 
     for ids <- Enum.chunk_every(dead, @frees_a_frame), do: Link.cast!(link, :free, %{ids: ids})
     live = state.live + grown
 
-    if which != :due,
+    if which not in [:brief, :idle],
       do: :atomics.put(collector.counters, @allowance, max(@min_budget, div(live, 4)))
 
     mark = max(@min_mark, 2 * live)
+    due = if old?, do: next_due(started, old_done), else: state.old_due[depth]
 
     %{
       state
       | live: live,
         mark: if(heaps?, do: mark, else: min(mark, state.mark)),
-        old_due: if(old?, do: next_due(started, old_done), else: state.old_due)
+        old_due: %{state.old_due | depth => due}
     }
   rescue
     NxBridge.Error -> state
   end
+
+  # A brief sweep only saves the sidecar a little memory, so it may not take long.
+  defp worth?(collector, depth),
+    do: depth == :each or Ledger.old_rows(collector.ledger) <= @brief_rows
 
   # Each kind of slow work gets a twentieth of the time at most, however much of it there is.
   defp next_due(started, done), do: started + 20 * (done - started)
@@ -146,58 +165,5 @@ defmodule NxBridge.Link.Collector do
     %{state | heaps_due: next_due(started, now())}
   end
 
-  # A row has the handles of one request that are not yet freed.
-  defp scan(%{young: young, old: old}, old?) do
-    rows = if old?, do: :ets.tab2list(old), else: []
-
-    {gone, shrunk} =
-      for {key, _weak, _ids, _sizes} = row <- rows, reduce: {[], 0} do
-        {dead, shrunk} ->
-          case sift(row, dead) do
-            {^row, dead} -> {dead, shrunk}
-            {nil, dead} -> :ets.delete(old, key) && {dead, shrunk + bytes(row)}
-            {rest, dead} -> :ets.insert(old, rest) && {dead, shrunk + bytes(row) - bytes(rest)}
-          end
-      end
-
-    old_done = now()
-
-    {dead, grown} =
-      for {key, _weak, _ids, _sizes} = row <- :ets.tab2list(young), reduce: {gone, 0} do
-        {dead, grown} ->
-          :ets.delete(young, key)
-
-          case sift(row, dead) do
-            {nil, dead} -> {dead, grown}
-            {rest, dead} -> :ets.insert(old, rest) && {dead, grown + bytes(rest)}
-          end
-      end
-
-    {:swept, dead, grown - shrunk, old_done}
-  rescue
-    # The tables ended with the connection.
-    ArgumentError -> {:swept, [], 0, now()}
-  end
-
-  # What is left of a row, and `dead` with the ids that it lost.
-  defp sift({key, weak, _ids, sizes} = row, dead) do
-    case Weak.held(weak) do
-      :all ->
-        {row, dead}
-
-      :none ->
-        {nil, ids(row) ++ dead}
-
-      {each, weak} ->
-        {held, dropped} = Enum.split_with(:lists.zip3(each, ids(row), sizes), &elem(&1, 0))
-        {_held, ids, sizes} = :lists.unzip3(held)
-        {{key, weak, ids, sizes}, Enum.map(dropped, &elem(&1, 1)) ++ dead}
-    end
-  end
-
-  defp ids({first, _weak, :all, sizes}), do: :lists.seq(first, first + length(sizes) - 1)
-  defp ids({_first, _weak, ids, _sizes}), do: ids
-
-  defp bytes({_first, _weak, _ids, sizes}), do: Enum.sum(sizes)
   defp now, do: System.monotonic_time(:microsecond)
 end

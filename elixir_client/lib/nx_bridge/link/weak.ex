@@ -22,6 +22,10 @@ defmodule NxBridge.Link.Weak do
     {arrays, batch, {weaken(batch), weaken(arrays)}}
   end
 
+  @doc "A reference that is held as long as any of the arrays is."
+  @spec batch(t()) :: t()
+  def batch(weak), do: with({batch, _members} <- weak, do: batch)
+
   @doc """
   Whether any process holds the arrays: `:all`, `:none`, or for each in turn, with a reference to
   those that are held. The caller holds them until it ends or collects its garbage.
