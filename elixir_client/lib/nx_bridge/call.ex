@@ -34,9 +34,14 @@ defmodule NxBridge.Call do
 
     answer = &answer(elem(plan.hooks, &1["index"]), &2, link, options, tensors, job)
 
-    MeshLock.launching(link, plan.home, fn ->
+    start = fn ->
       uploading(link, inline, fn -> launch(link, plan, options, fields, inline, answer) end)
-    end)
+    end
+
+    # A call that only has a timeout neither uses the main channel nor waits for a hook.
+    if plan.hooks == {} and options.timeout != :infinity,
+      do: start.(),
+      else: MeshLock.launching(link, plan.home, start)
 
     if plan.donated, do: retire(plan, tensors)
     if uploads != [], do: Link.cast!(link, :free, %{ids: Enum.map(uploads, & &1.id)})
