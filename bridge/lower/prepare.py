@@ -11,6 +11,7 @@ from bridge.graph import effects
 from bridge.graph.program import Program
 from bridge.graph.residuals import save_residuals
 from bridge.graph.sharding import Spec
+from bridge.graph.transposes import fold_transposes
 from bridge.graph.variance import check_program
 from bridge.lower.loop import as_function
 from bridge.lower.regions import partition_spec
@@ -36,7 +37,7 @@ def prepare(
     witness: bool = False,
 ) -> Prepared:
     """`device` places a program without a mesh. `witness` adds a last, scalar result."""
-    program = save_residuals(check_program(program))
+    program = fold_transposes(save_residuals(check_program(program)))
     has_hooks = any(effects.callbacks(program.body))
     if has_hooks:
         program = effects.thread_token(program)
