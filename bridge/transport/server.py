@@ -41,10 +41,14 @@ class _Guest:
     session: Session
     main: Peer
     others: set[Peer] = field(default_factory=set)
+    seen_busy: float = 0.0
 
     def is_quiet(self) -> bool:
-        idle_since = self.main.idle_since or time.monotonic()
-        return not self.session.busy and time.monotonic() - idle_since > _QUIET_SECONDS
+        """A client gets time to read the result of a call that has just ended, so ask often."""
+        now = time.monotonic()
+        if self.session.busy:
+            self.seen_busy = now
+        return now - max(self.main.idle_since or now, self.seen_busy) > _QUIET_SECONDS
 
 
 class _Fileless(Client):
@@ -93,7 +97,7 @@ class Server:
         """Refuse new clients, and wait until the others are quiet. False if time ran out."""
         self.draining = True
         deadline = time.monotonic() + seconds
-        while not all(guest.is_quiet() for guest in self._guests.copy().values()):
+        while [guest for guest in self._guests.copy().values() if not guest.is_quiet()]:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.05)

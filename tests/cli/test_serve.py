@@ -86,7 +86,10 @@ def test_sigterm_finishes_the_calls_in_progress(tmp_path):
         with Client.connect(server.address, "from-a-file") as client:
             ask, x = client.compile(programs.ask()), client.put(np.array([3, 4], np.int32))
             assert (server.metric("clients"), server.metric("compiles_total")) == (1, 1)
-            assert client.read(client.run(ask, x, hook=hook)[0]).tolist() == [6, 8]
+            (result,) = client.run(ask, x, hook=hook)
+            # Longer than the server takes to notice that the call has ended.
+            time.sleep(0.2)
+            assert client.read(result).tolist() == [6, 8]
             assert server.process.wait(30) == 0
         assert server.events("stopped")[0]["drained"]
         assert not path.exists()
