@@ -61,7 +61,7 @@ defmodule NxBridge.Call do
   @doc "The plan for arguments in these layouts, compiled if need be, and the link that it is for."
   @spec plan!(term(), [Layout.t() | nil], (-> Job.t())) :: {Link.t(), Plan.t()}
   def plan!(id, layouts, job) do
-    key = {id, runs(layouts, nil, 0), Spmd.version(), Link.in_hook?(), Config.default_name()}
+    key = {id, layouts, Spmd.version(), Link.in_hook?(), Config.default_name()}
 
     with %Plan{executable: %{client: client, session: session}} = plan <-
            id && Cache.get(:plans, key),
@@ -74,11 +74,6 @@ defmodule NxBridge.Call do
         {Link.of!(plan.executable), plan}
     end
   end
-
-  # Most neighbours share a layout, and a key is hashed on every call.
-  defp runs([layout | layouts], layout, count), do: runs(layouts, layout, count + 1)
-  defp runs([next | layouts], layout, count), do: [layout, count | runs(layouts, next, 1)]
-  defp runs([], layout, count), do: [layout, count]
 
   defp inputs([], [], _session, _position, _job), do: {[], [], []}
 

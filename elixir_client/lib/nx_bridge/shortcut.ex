@@ -53,7 +53,7 @@ defmodule NxBridge.Shortcut do
   end
 
   defp walk(%{} = map, tensors) do
-    {signatures, tensors} = values(:maps.values(map), nil, [], tensors)
+    {signatures, tensors} = :lists.mapfoldl(&walk/2, tensors, :maps.values(map))
     {[:maps.keys(map) | signatures], tensors}
   end
 
@@ -63,14 +63,4 @@ defmodule NxBridge.Shortcut do
   end
 
   defp walk(_other, _tensors), do: throw(:lazy)
-
-  # Layers repeat, and a repeat is quicker to hash as one word.
-  defp values([], _last, signatures, tensors), do: {signatures, tensors}
-
-  defp values([value | rest], last, signatures, tensors) do
-    case walk(value, tensors) do
-      {^last, tensors} -> values(rest, last, [:same | signatures], tensors)
-      {signature, tensors} -> values(rest, signature, [signature | signatures], tensors)
-    end
-  end
 end
