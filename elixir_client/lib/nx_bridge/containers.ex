@@ -3,9 +3,9 @@ defmodule NxBridge.Containers do
   # `Nx.Defn.Composite.traverse/2` sorts every map, which takes most of a cached call's time when
   # there are hundreds of tensors.
 
-  @doc "Replaces each tensor or integer of a container, in no particular order."
-  @spec map(term(), (Nx.Tensor.t() | integer() -> term())) :: term()
-  def map(leaf, fun) when is_integer(leaf) or is_struct(leaf, Nx.Tensor), do: fun.(leaf)
+  @doc "Replaces each integer that stands for a tensor in a container, in no particular order."
+  @spec map(term(), (integer() -> term())) :: term()
+  def map(leaf, fun) when is_integer(leaf), do: fun.(leaf)
 
   def map(%_{} = struct, fun),
     do: elem(Nx.Container.traverse(struct, nil, &{map(&1, fun), &2}), 0)

@@ -122,6 +122,6 @@ defmodule NxBridge.Options do
   defp near(key, known) do
     distance = &String.jaro_distance(Atom.to_string(&1), Atom.to_string(key))
     best = Enum.max_by(known, distance)
-    if key not in @nx and distance.(best) >= 0.85, do: best
+    if distance.(best) >= 0.85, do: best
   end
 end
