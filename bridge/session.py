@@ -143,25 +143,19 @@ class Session:
                 self._serve_aside(channel, *request)
             return request[2]
 
-        buffers, outputs = self.client.buffers, _outputs(fields)
-        buffers.wanted.update(outputs)
         try:
-            reply = _dispatch(op, Request(self.client, fields, channel, ask))
-            reply = reply() if callable(reply) else reply
+            with self.client.buffers.making(_outputs(fields)):
+                reply = _dispatch(op, Request(self.client, fields, channel, ask))
+                reply = reply() if callable(reply) else reply
         except Exception as error:
             # The client reads only once it has written the whole frame.
             channel.skip()
             self._fail(channel, id_, fields, error)
             return
-        finally:
-            # If the caller died meanwhile, its frees have come and gone on the main channel.
-            buffers.free([output for output in outputs if output not in buffers.wanted])
-            buffers.wanted.difference_update(outputs)
         try:
             _send_reply(channel, id_, reply)
         except Closed:
-            # Its frees may even have come before this thread saw the request.
-            buffers.free(outputs)
+            self.client.buffers.free(_outputs(fields))
             raise
 
     def _fail(self, channel: Channel, id_: int, fields: Fields, cause: Exception) -> None:

@@ -1,7 +1,9 @@
 """What one client holds, by the ids that it picked."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 
@@ -9,6 +11,9 @@ from bridge.errors import BridgeError, Reason
 from bridge.runtime.executable import Executable
 
 _HOLDS = "This client holds"
+
+EARLY_FREES = 16_384
+"""How many frees of unknown ids are remembered, at least. Most are of donated tensors."""
 
 
 class Buffers:
@@ -20,8 +25,10 @@ class Buffers:
         self.failures: dict[int, BridgeError] = {}
         self.moved: dict[int, jax.Array] = {}
         """A tensor's copy in the layout that a call last needed, so it is moved only once."""
-        self.wanted: set[int] = set()
-        """Ids that a side channel is making. A free takes its id out, even before it exists."""
+        self._lock = threading.RLock()
+        self._wanted: set[int] = set()
+        self._early: set[int] = set()
+        self._earlier: set[int] = set()
 
     def array(self, id_: int) -> jax.Array:
         try:
@@ -38,19 +45,39 @@ class Buffers:
     def store(self, first: int, arrays: Iterable[jax.Array]) -> None:
         self.arrays.update(enumerate(arrays, first))
 
+    @contextlib.contextmanager
+    def making(self, ids: range) -> Iterator[None]:
+        """Surrounds a request that is not ordered with frees.
+
+        If its caller dies, the frees of `ids` may arrive while it runs, or even before it does.
+        """
+        with self._lock:
+            self._wanted.update(i for i in ids if i not in self._early and i not in self._earlier)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.free([id_ for id_ in ids if id_ not in self._wanted])
+                self._wanted.difference_update(ids)
+
     def free(self, ids: Sequence[int]) -> None:
-        """Ids that name nothing are ignored."""
-        if self.wanted:
-            self.wanted.difference_update(ids)
-        pop = self.arrays.pop
-        for id_ in [id_ for id_ in ids if pop(id_, None) is None]:
-            self.executables.pop(id_, None)
-            self.failures.pop(id_, None)
-        for id_ in self.moved.keys() & ids if self.moved else ():
-            self.moved.pop(id_, None)
+        """An id that names nothing is no error."""
+        with self._lock:
+            if self._wanted:
+                self._wanted.difference_update(ids)
+            pop = self.arrays.pop
+            others = [id_ for id_ in ids if pop(id_, None) is None]
+            for table in (self.executables, self.failures):
+                for id_ in table.keys() & others:
+                    table.pop(id_, None)
+            for id_ in self.moved.keys() & ids if self.moved else ():
+                self.moved.pop(id_, None)
+            if len(self._early) >= EARLY_FREES:
+                self._early, self._earlier = set(), self._early
+            self._early.update(others)
 
     def clear(self) -> None:
-        for table in (self.arrays, self.executables, self.failures, self.moved, self.wanted):
+        for table in (self.arrays, self.executables, self.failures, self.moved, self._wanted):
             table.clear()
 
     def device_bytes(self) -> int:

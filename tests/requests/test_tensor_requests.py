@@ -100,6 +100,17 @@ def test_a_side_channel_shares_the_sessions_tensors(client):
     np.testing.assert_array_equal(client.read(y), X + 1)
 
 
+def test_a_free_that_overtakes_its_request_on_a_side_channel_still_frees(client):
+    source = client.put(X, SHARDED)
+    pieces = client.reserve(*[s32(2, 3)] * 4)
+    client.free(*pieces[:3])
+    before = client.stats()["buffers"]
+    with client.aside():
+        client.call("split", out=pieces[0].id, count=4, id=source.id)
+    assert client.stats()["buffers"] == before + 1
+    np.testing.assert_array_equal(client.read(pieces[3]), X[2:, 3:])
+
+
 @pytest.mark.parametrize(
     ("fields", "reason", "message"),
     [
