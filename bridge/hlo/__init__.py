@@ -1,1 +1,1 @@
-"""Reads StableHLO, whoever wrote it, and describes it in our terms."""
+"""XLA's forms of a program: reads StableHLO, whoever wrote it, and repairs scheduled HLO."""

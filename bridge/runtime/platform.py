@@ -8,11 +8,13 @@ import sys
 
 import jax
 import numpy as np
+from jax.extend import xla
 from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 from bridge.errors import BridgeError, Reason
 from bridge.graph.sharding import Layout, Mesh
 from bridge.graph.types import TensorType
+from bridge.hlo.ordering import order_collectives
 from bridge.lower import Target
 from bridge.runtime import allocator, callbacks
 from bridge.runtime.launcher import Launcher
@@ -22,6 +24,8 @@ from bridge.runtime.settings import PLATFORMS, Settings, cache_dir
 log = logging.getLogger(__name__)
 
 _DISK_CACHE_BYTES = 1 << 30
+_DISK_CACHE_FOLDER = "executables.1"
+"""JAX's keys do not cover our own pass, so a change to `order_collectives` needs a new number."""
 
 _XLA_FLAGS = (
     # A slow hook keeps the other CPU devices waiting at a collective, and XLA would abort.
@@ -116,6 +120,11 @@ def start(settings: Settings) -> Platform:
             f"`mix nx_bridge.install --accelerator {settings.platform or 'cpu'}` on a machine "
             f"that has its driver, or choose another platform ({error})",
         ) from None
+    if devices[0].platform == "cpu" and len(devices) > 1:
+        stage = xla.PipelineStage.POST_SCHEDULER
+        xla.register_hlo_module_transformation(
+            order_collectives, name="order-collectives", stage=stage, platforms="cpu"
+        )
     gpu = "rocm" if "rocm" in devices[0].client.platform_version else "cuda"
     name = settings.platform or {"gpu": gpu}.get(devices[0].platform, devices[0].platform)
     return Platform(name, devices, disk_cache)
@@ -148,7 +157,7 @@ def _best_devices() -> list[jax.Device]:
 
 
 def _use_disk_cache() -> bool:
-    folder = cache_dir() / "executables"
+    folder = cache_dir() / _DISK_CACHE_FOLDER
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Entries are machine code, so nobody else may be able to write them.

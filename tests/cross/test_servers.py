@@ -34,7 +34,7 @@ def test_a_certificate_for_another_address_is_refused(ebin, tmp_path):
 def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NX_BRIDGE_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
-        yield folder / "executables"
+        yield folder / "executables.1"
 
 
 @pytest.fixture(scope="class")
