@@ -13,7 +13,7 @@ from bridge.graph.program import Program
 from bridge.graph.sharding import Spec
 from bridge.graph.types import TensorType
 from bridge.lower.prepare import Prepared, prepare
-from bridge.runtime import callbacks, turns
+from bridge.runtime import callbacks, threads, turns
 from bridge.runtime.launcher import Launcher
 from bridge.runtime.platform import Platform
 
@@ -69,6 +69,8 @@ def compile_program(platform: Platform, program: Program, device: int = 0) -> Ex
     # Equal scalars share a buffer, so a program may not take one over.
     taken = tuple(i for i in program.donate if program.body.params[i].type.shape)
     stages = compile_stages(platform, replace(program, donate=taken), device, witness=several)
+    if platform.name == "cpu":
+        threads.make_patient()
     return Executable(
         call=stages.compiled,
         input_types=tuple(value.type for value in program.body.params),

@@ -3,8 +3,6 @@
 import functools
 import logging
 import os
-import re
-import sys
 
 import jax
 import numpy as np
@@ -16,7 +14,7 @@ from bridge.graph.sharding import Layout, Mesh
 from bridge.graph.types import TensorType
 from bridge.hlo.ordering import order_collectives
 from bridge.lower import Target
-from bridge.runtime import allocator, callbacks
+from bridge.runtime import allocator, callbacks, threads
 from bridge.runtime.launcher import Launcher
 from bridge.runtime.plugin import Abilities, holds, load, probe
 from bridge.runtime.settings import PLATFORMS, Settings, cache_dir
@@ -106,7 +104,7 @@ def start(settings: Settings) -> Platform:
     os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
     if settings.devices:
         jax.config.update("jax_num_cpu_devices", settings.devices)
-    _spare_a_thread()
+    threads.spare_one()
     if settings.platform:
         # Host callbacks need the CPU beside an accelerator.
         jax.config.update("jax_platforms", ",".join(dict.fromkeys([settings.platform, "cpu"])))
@@ -128,20 +126,6 @@ def start(settings: Settings) -> Platform:
     gpu = "rocm" if "rocm" in devices[0].client.platform_version else "cuda"
     name = settings.platform or {"gpu": gpu}.get(devices[0].platform, devices[0].platform)
     return Platform(name, devices, disk_cache)
-
-
-def _spare_a_thread() -> None:
-    """Each CPU device of a sharded program keeps a thread of XLA's pool while a hook runs.
-
-    The pool has one for each core or each device, so a call that the hook waits for could find none
-    (JAX 0.10.2 and 0.12.1).
-    """
-    forced = re.findall(r"xla_force_host_platform_device_count=(\d+)", os.environ["XLA_FLAGS"])
-    devices = max([jax.config.values["jax_num_cpu_devices"], *map(int, forced)])
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")
-    if devices > 1 and devices >= (int(chosen) if chosen.isdigit() else cores):
-        os.environ["PJRT_NPROC"] = str(devices + 1)
 
 
 def _best_devices() -> list[jax.Device]:

@@ -1,7 +1,11 @@
 """The requests that compile, run, export and inspect programs, against a real sidecar."""
 
+import contextlib
 import gzip
 import json
+import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,3 +105,19 @@ def test_a_profile_records_until_its_callback_is_answered(client):
         client.read(*client.run(add, x, x))
         _, trace = client.call("resume")
     assert "profiled" in str(json.loads(gzip.decompress(trace))["traceEvents"])
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER,
+    reason="needs Linux's default scheduling policy",
+)
+def test_the_kernels_threads_do_not_displace_the_thread_that_serves_calls(client):
+    client.compile(programs.add(2))
+    pid = client.stats()["os_pid"]
+    pool = []
+    for name in Path(f"/proc/{pid}/task").glob("*/comm"):
+        # A compile's own threads may be ending.
+        with contextlib.suppress(OSError):
+            pool += [int(name.parent.name)] if "XLAEigen" in name.read_text() else []
+    assert {os.sched_getscheduler(thread) for thread in pool} == {os.SCHED_BATCH}
+    assert os.sched_getscheduler(pid) == os.SCHED_OTHER
