@@ -1,1 +1,1 @@
-"""XLA's forms of a program: reads StableHLO, whoever wrote it, and repairs scheduled HLO."""
+"""XLA's forms of a program: reads StableHLO, whoever wrote it, and rewrites scheduled HLO."""

@@ -11,27 +11,24 @@ collectives in XLA's schedule, this pass makes the later one read what the earli
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
 from bridge.hlo.proto import (
     PRED,
-    TOKEN,
-    TUPLE,
     Builder,
-    Computation,
     Instruction,
     Message,
     Module,
+    Path,
     array_shape,
+    arrays,
+    reschedule,
 )
 
 _COLLECTIVES = frozenset(
     {"all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"}
 )
 _FLAG = array_shape(PRED)
-
-Path = tuple[int, ...]
 
 
 def order_collectives(scheduled: bytes) -> bytes | None:
@@ -57,14 +54,15 @@ def order_collectives(scheduled: bytes) -> bytes | None:
             _Chain(computation, computations, kernels).link(schedule[computation.id], steps)
     if not kernels.made:
         return None
-    # Protobuf appends to a repeated field that it meets again.
-    return bytes(Module(computations=kernels.made).SerializeToString() + module.SerializeToString())
+    for kernel in kernels.made:
+        module.computations.insert(0, kernel)
+    return bytes(module.SerializeToString())
 
 
-def _look(builder: Builder, *arrays: Message) -> Message:
+def _look(builder: Builder, *values: Message) -> Message:
     """A flag of no meaning, from the first element of each array. XLA refuses unused operands."""
     flags = []
-    for array in arrays:
+    for array in values:
         type_, rank = array.shape.element_type, len(array.shape.dimensions)
         if rank:
             first = [{"limit": 1, "stride": 1}] * rank
@@ -93,16 +91,8 @@ class _Kernels:
         id_ = next(self._ids)
         builder, shapes = Builder(id_ << 32), [operand.shape for operand in operands]
         params = [builder.add("parameter", s, parameter_number=n) for n, s in enumerate(shapes)]
-        root, names = body(builder, *params), [param.name for param in params]
-        kernel = Computation(
-            name=f"ordering.{id_}",
-            id=id_,
-            instructions=builder.instructions,
-            root_id=root.id,
-            signature={"parameters": shapes, "parameter_names": names, "result": root.shape},
-            is_fusion_computation=True,
-        )
-        self.made.append(kernel)
+        root = body(builder, *params)
+        self.made.append(builder.finish(id_, params, root, is_fusion_computation=True))
         fields = {"fusion_kind": "kLoop", "called_computation_ids": [id_]}
         return caller.add("fusion", root.shape, *operands, **fields)
 
@@ -133,10 +123,7 @@ class _Chain:
             order.append(instruction)
             if instruction.id in loose and (signal := self._signal(instruction)):
                 signals[loose[instruction.id]] = signal
-        sequence.instruction_ids[:] = [instruction.id for instruction in order]
-        ordered = Computation(instructions=order)
-        del self._computation.instructions[:]
-        self._computation.MergeFrom(ordered)
+        reschedule(self._computation, sequence, order)
 
     def _loose_pairs(self, scheduled: list[Message], steps: set[int]) -> Iterator[tuple[int, int]]:
         """Consecutive steps that neither the runtime nor their data keeps in order."""
@@ -189,7 +176,7 @@ class _Chain:
 
     def _written(self, step: Message, shape: Message) -> dict[Path, int]:
         kept = self._kept(step)
-        return {path: size for path, size in _arrays(shape) if kept.isdisjoint(path[:1])}
+        return {path: size for path, size in arrays(shape) if kept.isdisjoint(path[:1])}
 
     def _delayed(self, value: Message, path: Path, signal: Message) -> Message:
         if not path:
@@ -203,12 +190,3 @@ class _Chain:
             shape = value.shape.parts[index]
             value = self._builder.add("get-tuple-element", shape, value, tuple_index=index)
         return value
-
-
-def _arrays(shape: Message, path: Path = ()) -> Iterator[tuple[Path, int]]:
-    """Where a value has arrays that take memory, and their sizes."""
-    if shape.element_type == TUPLE:
-        for index, part in enumerate(shape.parts):
-            yield from _arrays(part, (*path, index))
-    elif shape.element_type != TOKEN and (size := math.prod(shape.dimensions)):
-        yield path, size

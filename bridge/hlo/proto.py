@@ -1,12 +1,15 @@
-"""The few fields of XLA's `HloModuleProto` that we read. Protobuf carries the others unchanged."""
+"""Reads and edits XLA's `HloModuleProto`. Protobuf carries the fields not named here unchanged."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 Message = Any
+Path = tuple[int, ...]
+"""Indices into nested tuples."""
 
 PRED, TUPLE, TOKEN = 1, 13, 17
 """Element types."""
@@ -32,6 +35,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "slice_dimensions": (17, ["Slice"]),
         "id": (35, "int64"),
         "operand_ids": (36, ["int64"]),
+        "control_predecessor_ids": (37, ["int64"]),
         "called_computation_ids": (38, ["int64"]),
         "comparison_direction": (63, "string"),
     },
@@ -51,7 +55,11 @@ _SCHEMA: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Sequence": {"instruction_ids": (1, ["int64"])},
     "Scheduled": {"computation_id": (1, "int64"), "sequence": (2, "Sequence")},
     "Schedule": {"entries": (1, ["Scheduled"])},
-    "Module": {"computations": (3, ["Computation"]), "schedule": (7, "Schedule")},
+    "Module": {
+        "computations": (3, ["Computation"]),
+        "entry_computation_id": (6, "int64"),
+        "schedule": (7, "Schedule"),
+    },
 }
 
 
@@ -78,6 +86,15 @@ Module, Computation, Instruction, Shape = (
 )
 
 
+def arrays(shape: Message, path: Path = ()) -> Iterator[tuple[Path, int]]:
+    """Where a value has arrays that take memory, and their sizes."""
+    if shape.element_type == TUPLE:
+        for index, part in enumerate(shape.parts):
+            yield from arrays(part, (*path, index))
+    elif shape.element_type != TOKEN and (size := math.prod(shape.dimensions)):
+        yield path, size
+
+
 def array_shape(element_type: int, dimensions: Sequence[int] = ()) -> Message:
     """In row-major layout."""
     return Shape(
@@ -86,6 +103,14 @@ def array_shape(element_type: int, dimensions: Sequence[int] = ()) -> Message:
         layout={"minor_to_major": reversed(range(len(dimensions)))},
         is_dynamic_dimension=[False] * len(dimensions),
     )
+
+
+def reschedule(computation: Message, sequence: Message, instructions: list[Message]) -> None:
+    """Replace a computation's instructions, and its `sequence` in the schedule."""
+    sequence.instruction_ids[:] = [instruction.id for instruction in instructions]
+    ordered = Computation(instructions=instructions)
+    del computation.instructions[:]
+    computation.MergeFrom(ordered)
 
 
 class Builder:
@@ -103,3 +128,21 @@ class Builder:
         )
         self.instructions.append(added)
         return added
+
+    def adopt(self, instruction: Message, *operands: Message) -> Message:
+        """A copy of another computation's instruction, with these operands."""
+        copy = Instruction()
+        copy.CopyFrom(instruction)
+        copy.id, copy.operand_ids[:] = next(self._ids), [operand.id for operand in operands]
+        del copy.control_predecessor_ids[:]
+        self.instructions.append(copy)
+        return copy
+
+    def finish(self, id_: int, params: list[Message], root: Message, **fields: object) -> Message:
+        signature = {
+            "parameters": [param.shape for param in params],
+            "parameter_names": [param.name for param in params],
+            "result": root.shape,
+        }
+        fields |= {"instructions": self.instructions, "root_id": root.id, "signature": signature}
+        return Computation(name=f"computation.added.{id_}", id=id_, **fields)

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, make_single_device_shardi
 from bridge.errors import BridgeError, Reason
 from bridge.graph.sharding import Layout, Mesh
 from bridge.graph.types import TensorType
+from bridge.hlo.grouping import group_tiny_kernels
 from bridge.hlo.ordering import order_collectives
 from bridge.lower import Target
 from bridge.runtime import allocator, callbacks, threads
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _DISK_CACHE_BYTES = 1 << 30
 _DISK_CACHE_FOLDER = "executables.1"
-"""JAX's keys do not cover our own pass, so a change to `order_collectives` needs a new number."""
+"""JAX's keys do not cover our own passes, so a change to one needs a new number."""
 
 _XLA_FLAGS = (
     # A slow hook keeps the other CPU devices waiting at a collective, and XLA would abort.
@@ -118,14 +119,18 @@ def start(settings: Settings) -> Platform:
             f"`mix nx_bridge.install --accelerator {settings.platform or 'cpu'}` on a machine "
             f"that has its driver, or choose another platform ({error})",
         ) from None
-    if devices[0].platform == "cpu" and len(devices) > 1:
-        stage = xla.PipelineStage.POST_SCHEDULER
-        xla.register_hlo_module_transformation(
-            order_collectives, name="order-collectives", stage=stage, platforms="cpu"
-        )
+    if devices[0].platform == "cpu":
+        _add_passes(len(devices))
     gpu = "rocm" if "rocm" in devices[0].client.platform_version else "cuda"
     name = settings.platform or {"gpu": gpu}.get(devices[0].platform, devices[0].platform)
     return Platform(name, devices, disk_cache)
+
+
+def _add_passes(devices: int) -> None:
+    stage = xla.PipelineStage.POST_SCHEDULER
+    for pass_ in [group_tiny_kernels, *([order_collectives] if devices > 1 else [])]:
+        name = pass_.__name__
+        xla.register_hlo_module_transformation(pass_, name=name, stage=stage, platforms="cpu")
 
 
 def _best_devices() -> list[jax.Device]:

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend import xla
 from jax.sharding import Mesh, PartitionSpec
 
 from bridge.graph.types import DTYPES
 from bridge.hlo.ordering import order_collectives
+from tests.hlo.passes import applying
 from tests.servers import ROOT
 
 SWAP = [(0, 1), (1, 0)]
@@ -19,19 +19,8 @@ SWAP = [(0, 1), (1, 0)]
 
 @pytest.fixture
 def changes():
-    """Applies the pass in this process, and lists whether it changed each module."""
-    changed = []
-
-    def watched(module):
-        ordered = order_collectives(module)
-        changed.append(ordered is not None)
-        return ordered
-
-    where = {"name": "watched", "stage": xla.PipelineStage.POST_SCHEDULER, "platforms": "cpu"}
-    xla.register_hlo_module_transformation(watched, **where)
-    with jax.enable_x64():
+    with applying(order_collectives) as changed:
         yield changed
-    xla.clear_hlo_module_transformation(**where)
 
 
 def on_two_devices(body, *args, donate=()):
