@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, make_single_device_shardi
 from bridge.errors import BridgeError, Reason
 from bridge.graph.sharding import Layout, Mesh
 from bridge.graph.types import TensorType
+from bridge.hlo.fft_layout import make_ffts_row_major
 from bridge.hlo.grouping import group_tiny_kernels
 from bridge.hlo.ordering import order_collectives
 from bridge.lower import Target
@@ -128,7 +129,8 @@ def start(settings: Settings) -> Platform:
 
 def _add_passes(devices: int) -> None:
     stage = xla.PipelineStage.POST_SCHEDULER
-    for pass_ in [group_tiny_kernels, *([order_collectives] if devices > 1 else [])]:
+    for_meshes = [make_ffts_row_major, order_collectives] if devices > 1 else []
+    for pass_ in [*for_meshes, group_tiny_kernels]:
         name = pass_.__name__
         xla.register_hlo_module_transformation(pass_, name=name, stage=stage, platforms="cpu")
 
