@@ -4,7 +4,7 @@ Beside a gather between devices, XLA may assign them another, and the program th
 (JAX 0.10.2 and 0.12.1).
 """
 
-from bridge.hlo.proto import Builder, Message, Module, array_shape, reschedule
+from bridge.hlo.proto import Builder, Message, Module, array_shape, reschedule, sequences
 
 
 def make_ffts_row_major(scheduled: bytes) -> bytes | None:
@@ -12,7 +12,7 @@ def make_ffts_row_major(scheduled: bytes) -> bytes | None:
     if b"fft" not in scheduled:
         return None
     module = Module.FromString(scheduled)
-    schedule = {entry.computation_id: entry.sequence for entry in module.schedule.entries}
+    schedule = sequences(module)
     changed = [_repair(c, schedule[c.id]) for c in module.computations if c.id in schedule]
     return bytes(module.SerializeToString()) if any(changed) else None
 

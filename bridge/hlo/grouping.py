@@ -8,7 +8,7 @@ such kernels in calls of eight, in the order of XLA's schedule, and changes none
 import itertools
 from collections.abc import Iterator
 
-from bridge.hlo.proto import TUPLE, Builder, Message, Module, Shape, arrays, reschedule
+from bridge.hlo.proto import TUPLE, Builder, Message, Module, Shape, arrays, reschedule, sequences
 
 _IN_TURN = 8
 _LARGEST = 1024
@@ -26,7 +26,7 @@ def group_tiny_kernels(scheduled: bytes) -> bytes | None:
     if entry.id != module.entry_computation_id or not all(map(_is_tiny, entry.instructions)):
         return None
     by_id = {instruction.id: instruction for instruction in entry.instructions}
-    sequence = next(e.sequence for e in module.schedule.entries if e.computation_id == entry.id)
+    sequence = sequences(module)[entry.id]
     steps = [by_id[id_] for id_ in sequence.instruction_ids]
     if _count(steps) <= _IN_TURN or steps[-1].id != entry.root_id:
         return None

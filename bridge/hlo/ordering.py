@@ -23,6 +23,7 @@ from bridge.hlo.proto import (
     array_shape,
     arrays,
     reschedule,
+    sequences,
 )
 
 _COLLECTIVES = frozenset(
@@ -34,7 +35,7 @@ _FLAG = array_shape(PRED)
 def order_collectives(scheduled: bytes) -> bytes | None:
     """From one serialized, scheduled module to another, or to None if it needs no change."""
     module = Module.FromString(scheduled)
-    schedule = {entry.computation_id: entry.sequence for entry in module.schedule.entries}
+    schedule = sequences(module)
     computations = {computation.id: computation for computation in module.computations}
     kernels = _Kernels(max(computations) + 1)
     communicating: set[int] = set()

@@ -105,6 +105,11 @@ def array_shape(element_type: int, dimensions: Sequence[int] = ()) -> Message:
     )
 
 
+def sequences(module: Message) -> dict[int, Message]:
+    """The order of each scheduled computation's instructions, by the computation's id."""
+    return {entry.computation_id: entry.sequence for entry in module.schedule.entries}
+
+
 def reschedule(computation: Message, sequence: Message, instructions: list[Message]) -> None:
     """Replace a computation's instructions, and its `sequence` in the schedule."""
     sequence.instruction_ids[:] = [instruction.id for instruction in instructions]
