@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bridge.lower.regions import INSERTED
+
 _COLLECTIVE = re.compile(
     r"= (?P<shapes>\(.*?\)|\S+) (?P<op>all-reduce|all-gather|reduce-scatter|all-to-all"
     r"|collective-permute|collective-broadcast)(?P<start>-start)?\((?P<operands>[^)]*)(?P<rest>.*)"
@@ -59,7 +61,7 @@ def collectives(optimized: str, source: str) -> Iterator[Instruction]:
         yield Instruction(
             match["op"].replace("-", "_"),
             tuple(_part(shape, scope) for shape, scope in zip(shapes, scopes, strict=True)),
-            (channel and channel[1]) not in written,
+            (channel and channel[1]) not in written or INSERTED in match["rest"],
             _group_size(match["rest"]),
             _scope(match["operands"], definitions),
         )

@@ -19,7 +19,16 @@ from bridge.ir.attributes import Attrs
 from bridge.ir.program import Node, Value
 from bridge.ir.signature import Labels, Signature
 
+QUERIES, KEYS = 256, 512
+"""The positions in a block of XLA's ops. A head's scores then fit in a core's cache."""
+
 _NEGLIGIBLE = -1e8
+
+
+def is_one_block(node: Node) -> bool:
+    """One block needs no loop, so it is worth a somewhat larger one."""
+    queries, keys = (x.shape[2] for x in node.inputs[:2])
+    return queries * keys <= 2 * QUERIES * KEYS and keys <= 2 * KEYS
 
 
 def skip_threshold(attrs: Attrs) -> float | None:

@@ -172,7 +172,11 @@ _TRIANGLE = {
     "transform_a": one_of("none", "transpose", "conjugate"),
 }
 _MATRICES = along(axes.last_axes(2))
-_define("dot", 2, dict.fromkeys(("contract", "batch"), list_of(INTS, 2)), shapes.dot, axes.dot)
+_DOT = dict.fromkeys(("contract", "batch"), list_of(INTS, 2))
+_define("dot", 2, _DOT, shapes.dot, axes.dot)
+# Each device multiplies its blocks, and a reduce-scatter sums the products along `axis`.
+_SCATTERED = {"in": list_of(SPEC, 2), "out": SPEC, "axis": INT, "axes": STRS, "others": STRS}
+_define("scattered_dot", 2, _DOT | _SCATTERED, shapes.dot, axes.dot, internal=True)
 _define("conv", 2, _CONV, shapes.conv, axes.conv)
 _define("fft ifft rfft irfft", 1, _AXES | {"lengths": INTS}, signature=_ALONG_AXES)
 _define("cholesky determinant eigh lu qr", 1, signature=_MATRICES, outputs=None, graphs=None)
@@ -277,7 +281,7 @@ def signature(node: Node) -> Signature:
 
 def flops(node: Node) -> int:
     """Its arithmetic, not counting that of its graphs. Most ops cost one for each element."""
-    if node.op == "dot":
+    if node.op in ("dot", "scattered_dot"):
         summed = (node.inputs[0].shape[axis] for axis in node.attrs["contract"][0])
         return 2 * node.type.size * math.prod(summed)
     if node.op == "weight_product":

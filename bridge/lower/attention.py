@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from bridge import kernels
-from bridge.ir.attention import skip_threshold
+from bridge.ir.attention import KEYS, QUERIES, is_one_block, skip_threshold
 from bridge.ir.pattern import match, number, op
 from bridge.ir.program import Node
 from bridge.kernels.attention import call
@@ -22,9 +22,6 @@ from bridge.lower import cudnn, custom_calls
 from bridge.lower.casting import convert, truth
 from bridge.lower.partitioner import partitioned
 from bridge.lower.table import Array, Context, rule
-
-_QUERIES, _KEYS = 256, 512
-"""The positions in a block. A head's scores then fit in a core's cache."""
 
 _ROWS, _COLUMNS = 3, 4
 
@@ -44,10 +41,9 @@ class _Attention:
             self.split, args
         )
         self.queries, self.keys = self.q.shape[_ROWS], self.k.shape[_ROWS]
-        # One block needs no loop, so it is worth a somewhat larger one.
-        whole = self.queries * self.keys <= 2 * _QUERIES * _KEYS and self.keys <= 2 * _KEYS
-        self.rows = self.queries if whole else min(self.queries, _QUERIES)
-        self.columns = self.keys if whole else min(self.keys, _KEYS)
+        whole = is_one_block(node)
+        self.rows = self.queries if whole else min(self.queries, QUERIES)
+        self.columns = self.keys if whole else min(self.keys, KEYS)
         self.row_blocks = -(-self.queries // self.rows)
         self.blocks = -(-self.keys // self.columns)
         self.threshold = skip_threshold(node.attrs) if self._is_banded() else None

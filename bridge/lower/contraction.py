@@ -1,10 +1,12 @@
 """Matrix products and convolutions."""
 
+import jax
 from jax import lax
 
 from bridge.ir.program import Node
-from bridge.lower.casting import operands, scalar
+from bridge.lower.casting import operands, scalar, widen
 from bridge.lower.partitioner import keep_whole
+from bridge.lower.regions import INSERTED, partition_spec
 from bridge.lower.shapes import pad
 from bridge.lower.table import Array, Context, rule
 from bridge.stablehlo.partitioner import shardable_axes
@@ -17,6 +19,28 @@ def _dot(context: Context, node: Node, x: Array, y: Array) -> Array:
     x, y = operands(node.type.dtype, x, y)
     axes = (x_contracted, y_contracted), (x_batch, y_batch)
     return lax.dot_general(x, y, axes, precision=context.precision)
+
+
+@rule("scattered_dot")
+def _scattered_dot(context: Context, node: Node, x: Array, y: Array) -> Array:
+    attrs, over = node.attrs, node.attrs["axes"]
+
+    def block(x: Array, y: Array) -> Array:
+        partial = widen(_dot(context, node, x, y))
+        with jax.named_scope(INSERTED):
+            part = lax.psum_scatter(partial, over, scatter_dimension=attrs["axis"], tiled=True)
+            summed: Array = lax.psum(part, attrs["others"])
+        return summed
+
+    assert context.mesh
+    product: Array = jax.shard_map(
+        block,
+        mesh=context.destination.mesh(context.mesh),
+        in_specs=tuple(map(partition_spec, attrs["in"])),
+        out_specs=partition_spec(attrs["out"]),
+        check_vma=False,
+    )(x, y)
+    return product
 
 
 @rule("conv")

@@ -11,6 +11,9 @@ from bridge.ir.sharding import Spec
 from bridge.lower.casting import cast, truth
 from bridge.lower.table import Array, Context, rule
 
+INSERTED = "inserted_sum"
+"""The scope of a collective that we write where the partitioner would, and the user did not."""
+
 
 def partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in spec))

@@ -13,7 +13,7 @@ from bridge.kernels.products.call import Layer, convolution, product, require
 from bridge.kernels.products.plan import FORMATS, KERNELS, PREFIX
 from bridge.lower import custom_calls
 from bridge.lower.casting import convert
-from bridge.lower.regions import partition_spec
+from bridge.lower.regions import INSERTED, partition_spec
 from bridge.lower.table import Array, Context, rule
 
 custom_calls.register(PREFIX, lambda name: require(KERNELS[name]))
@@ -63,7 +63,11 @@ def _weight_product(context: Context, node: Node, *arrays: Array) -> Array:
     def block(x: Array, *stored: Array) -> Array:
         shape = (made, x.shape[-1]) if transposed else (x.shape[-1], made)
         result = product(format_, transposed, shape, x, *stored, layer=None if is_bare else layer)
-        return lax.psum(result, summed_over) if summed_over else result
+        if not summed_over:
+            return result
+        with jax.named_scope(INSERTED):
+            summed: Array = lax.psum(result, summed_over)
+        return summed
 
     if context.mesh is None or node.attrs["spec"] is None:
         return block(x, *stored)

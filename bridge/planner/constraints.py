@@ -5,9 +5,10 @@ Only the tensors around a decision are constrained. Propagation lays out those b
 
 from dataclasses import replace
 
-from bridge.ir.program import Graph, Program, Value
+from bridge.ir.program import Graph, Node, Program, Value
 from bridge.ir.rewrite import Builder
 from bridge.ir.sharding import Spec
+from bridge.planner.costs import WHOLE
 from bridge.planner.search import Plan
 from bridge.planner.steps import CONTROL, Site, Tensor
 
@@ -64,6 +65,14 @@ class _Writer:
         for node in graph.nodes:
             builder.label = node.label
             inputs = [self._read(builder, x, (node, i)) for i, x in enumerate(node.inputs)]
+            tensor = (
+                self._plan.planner.steps.tensors.get(node.outputs[0]) if node.op == "dot" else None
+            )
+            if tensor and self._plan.placed(tensor.step).scatters:
+                self._define(
+                    builder, node.outputs[0], self._scattered(builder, node, tensor, inputs)
+                )
+                continue
             graphs = [
                 self.graph(inner)
                 if node.op in CONTROL
@@ -78,6 +87,19 @@ class _Writer:
                 )
         results = [self._read(builder, x, (graph, i)) for i, x in enumerate(graph.results)]
         return builder.finish(params, results)
+
+    def _scattered(self, builder: Builder, dot: Node, made: Tensor, inputs: list[Value]) -> Value:
+        placed, costs = self._plan.placed(made.step), self._plan.costs
+        sides = zip(costs.mesh.names, placed.reads[0], *placed.summed, *placed.outputs, strict=True)
+        summed = {name: to for name, read, at, to in sides if read != WHOLE and at == WHOLE}
+        attrs = {
+            "in": tuple(map(costs.spec, placed.reads, (len(x.shape) for x in inputs))),
+            "out": self._plan.spec(made),
+            "axis": max(summed.values()),
+            "axes": tuple(name for name, to in summed.items() if to != WHOLE),
+            "others": tuple(name for name, to in summed.items() if to == WHOLE),
+        }
+        return builder.emit("scattered_dot", inputs, [dot.type], dot.attrs | attrs)[0]
 
     def _sum(self, builder: Builder, old: Value, new: Value) -> Value:
         """XLA makes a reduce-scatter of a sum and a slice. Asked for one, it may gather instead."""

@@ -57,6 +57,9 @@ class Placed:
     partial: int
     """The bytes of the partial results."""
 
+    scatters: bool
+    """We write their reduce-scatter ourselves, because XLA would sum them whole."""
+
 
 def can_split(size: int, parts: Sequence[int], evenly: bool) -> bool:
     """The one place that says which splits the planner may choose, over one mesh axis or several.
@@ -103,14 +106,31 @@ class Costs:
 
         used = [axis for axis, split in enumerate(choice) if split.label is not None]
         seconds, sent, partial = padding * self._work(step, reads, summed, used), 0, 0
+        scatters = padding == 1 and self._scatters(step, summed, outputs)
         for tensor, before, after in zip(step.outputs, summed, outputs, strict=True):
             if axes := [axis for axis in used if before[axis] == WHOLE]:
                 if not step.reduces or self._kept(before, after) != before:
                     return None
-                transfer = self._sum(tensor.type, before, after, axes)
+                size = self.bytes(tensor.type, before)
+                if step.op in ("argmax", "argmin"):
+                    # Each device's best value and its index are gathered.
+                    size *= 2 * math.prod(self.mesh.sizes[axis] for axis in axes)
+                    transfer = self._transfer("all_gather", size, axes)
+                else:
+                    transfer = self._sum(tensor.type, before, after, axes, scatters)
+                if scatters and any(after[axis] > 0 for axis in axes):
+                    # The axis to scatter along is first copied to the front.
+                    seconds, size = seconds + 2 * size / self.hardware.memory_bandwidth, 2 * size
                 seconds, sent = seconds + transfer.seconds, sent + transfer.bytes
-                partial += self.bytes(tensor.type, before)
-        return Placed(reads, outputs, summed, seconds * step.runs, sent, partial)
+                # A reduce-scatter writes its result once the product's operands are freed.
+                partial += size - scatters * self.bytes(tensor.type, after)
+        return Placed(reads, outputs, summed, seconds * step.runs, sent, partial, scatters)
+
+    def _scatters(self, step: Step, summed: Sequence[Layout], outputs: Sequence[Layout]) -> bool:
+        if not (self.hardware.shared_memory and step.plain_product):
+            return False
+        pairs = zip(summed[0], outputs[0], strict=True)
+        return len({after for before, after in pairs if before != after}) == 1
 
     def _padding(self, step: Step, layouts: Sequence[Layout]) -> float | None:
         """How much uneven blocks add to its work. None if its tensors cannot be laid out so."""
@@ -156,9 +176,11 @@ class Costs:
         times = flops / self.hardware.flops, sum(moved) / self.hardware.memory_bandwidth
         return max(times) + min(times) / 4
 
-    def _sum(self, type_: TensorType, before: Layout, after: Layout, axes: list[int]) -> Transfer:
+    def _sum(
+        self, type_: TensorType, before: Layout, after: Layout, axes: list[int], scatters: bool
+    ) -> Transfer:
         scattered = [axis for axis in axes if after[axis] != WHOLE]
-        if not scattered or self.hardware.shared_memory:
+        if not scattered or (self.hardware.shared_memory and not scatters):
             return self._transfer("all_reduce", self.bytes(type_, before), axes)
         size, others = self.bytes(type_, after), [axis for axis in axes if axis not in scattered]
         first = self._transfer("reduce_scatter", size, scattered)

@@ -117,7 +117,8 @@ class Groups:
         lives = self.lifetimes
         reads = [(r.tensor.type, r.labels, r.pin, lives[r.tensor].written) for r in step.reads]
         outputs = [(t.type, t.labels, t.pin, t.held, lives[t].written) for t in step.outputs]
-        return step.op, step.runs, step.flops, step.reduces, len(reads), *reads, *outputs
+        traits = step.op, step.runs, step.flops, step.reduces, step.plain_product
+        return *traits, len(reads), *reads, *outputs
 
     def _flows(self, steps: list[Step]) -> list[Flow]:
         flows: dict[Hashable, Flow] = {}

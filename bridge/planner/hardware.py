@@ -28,8 +28,8 @@ class Hardware:
     """Its share of what its host can send to other hosts."""
 
     shared_memory: bool = False
-    """CPU devices copy a whole result however few they are, and have no reduce-scatter. An
-    all-to-all copies it three times, and all the sums that can wait are done as one."""
+    """CPU devices copy a whole result however few they are, and an all-to-all copies it three
+    times. XLA makes no reduce-scatter for them, and does all the sums that can wait as one."""
 
     def seconds(self, op: str, size: float, sizes: Sequence[int], axes: Sequence[int]) -> float:
         """For a collective over some axes of a mesh, that leaves `size` bytes on each device."""

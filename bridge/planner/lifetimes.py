@@ -6,10 +6,15 @@ is left open, because it depends on the plan.
 
 from dataclasses import dataclass
 
-from bridge.ir.memory import VIEWS, is_stored, overwrites
+from bridge.ir.memory import SOURCES, VIEWS, is_stored, overwrites
 from bridge.planner.steps import Step, Steps, Tensor
 
 PORTS = frozenset(("argument", "result", "join"))
+
+SCATTERS = frozenset(("indexed_add", "indexed_put"))
+
+_QUICK = frozenset(("greater", "greater_equal", "less", "less_equal", "select", "max", "min"))
+_POOLING = frozenset(("window_aggregate", "window_scatter_max", "window_scatter_min"))
 
 _FEW_VECTORS = 64
 """A product of up to so many reads a quantized matrix as it is stored."""
@@ -45,6 +50,11 @@ def lifetimes(steps: Steps) -> dict[Tensor, Lifetime]:
     return found
 
 
+def is_blank(tensor: Tensor) -> bool:
+    """Whether it is made from nothing, and so in whichever layout its reader wants."""
+    return tensor.step.op in SOURCES and not tensor.step.reads
+
+
 def _fused(tensor: Tensor) -> bool:
     op = tensor.step.op
     if op in VIEWS:
@@ -55,7 +65,23 @@ def _fused(tensor: Tensor) -> bool:
         return all(reader.op == "dot" and reader.flops <= few for reader in readers)
     if op == "transpose" and all(reader.op == "dot" for reader in readers):
         return True
-    return not is_stored(op, [reader.op for reader in readers])
+    if is_blank(tensor) and all(each.op in SCATTERS for each in readers):
+        return True
+    ops = [reader.op for reader in readers]
+    if _quick_source(tensor) not in (None, tensor):
+        # XLA computes it again in each reader that can fuse it, since that reads no more.
+        return all(each in _POOLING or not is_stored(op, [each]) for each in ops)
+    return not is_stored(op, ops)
+
+
+def _quick_source(tensor: Tensor, depth: int = 2) -> Tensor | None:
+    """The one tensor of which it is a quick function, as a ReLU and its mask are. Else itself."""
+    if tensor.step.op in SOURCES:
+        return None
+    if tensor.step.op not in _QUICK or not depth:
+        return tensor
+    sources = {_quick_source(read.tensor, depth - 1) for read in tensor.step.reads} - {None}
+    return sources.pop() if len(sources) == 1 else tensor
 
 
 def _lands(tensor: Tensor) -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.planner.groups import Groups
-from bridge.planner.steps import Step, Steps
+from bridge.planner.lifetimes import SCATTERS, is_blank
+from bridge.planner.steps import Read, Step, Steps, Tensor
 
 Floats = NDArray[np.float64]
 
@@ -22,6 +23,9 @@ class Buffer(IntEnum):
 
     PARTIAL = 2
     """What is summed between devices to make it."""
+
+    SCATTERED = 3
+    """The same, if a reduce-scatter takes it at once."""
 
 
 def slot(flow: int, buffer: Buffer) -> int:
@@ -45,24 +49,47 @@ def _waiting_sums(steps: list[Step]) -> dict[Step, int]:
     return {step: last[step.runs] for step in waiting}
 
 
+def _fills_blank(step: Step) -> bool:
+    """Whether its result takes over the zeros that it starts from, which are made first."""
+    return step.op in SCATTERS and bool(step.reads) and is_blank(step.reads[0].tensor)
+
+
+def _both_orders_until(tensor: Tensor) -> int:
+    """A product's operand is transposed as soon as it is made, while others still read it."""
+    reordered = max((read.time for read in tensor.reads if _is_reordered(read)), default=0)
+    if tensor.held or not reordered:
+        return reordered
+    return min(reordered, max((x.time for x in tensor.reads if not _is_reordered(x)), default=0))
+
+
+def _is_reordered(read: Read) -> bool:
+    """Beyond matrices, the summed axes must end the first operand, and not the second."""
+    if read.step.op != "dot" or len(read.labels) < 3 or read.labels[-1] is None:
+        return False
+    ends_summed = read.labels[-1] not in read.step.outputs[0].labels
+    return ends_summed == (read.site[1] == 1)
+
+
 class Timeline:
     """Spans of time, each of which holds one slot's buffer."""
 
-    def __init__(self, groups: Groups, steps: Steps, combines_sums: bool) -> None:
+    def __init__(self, groups: Groups, steps: Steps, on_cpu: bool) -> None:
         spans, end = [], steps.end
-        waits = _waiting_sums(steps.steps) if combines_sums else {}
+        waits = _waiting_sums(steps.steps) if on_cpu else {}
         for number, flow in enumerate(groups.flows):
-            own, copy, partial = (slot(number, buffer) for buffer in Buffer)
+            own, copy, partial, scattered = (slot(number, buffer) for buffer in Buffer)
             for tensor in flow.tensors:
                 life, made = groups.lifetimes[tensor], tensor.step.time
                 spans += [(own, 0, end)] * tensor.held
                 if life.stored:
-                    spans.append((own, made, life.end))
+                    spans.append((own, 1 if _fills_blank(tensor.step) else made, life.end))
+                if on_cpu and (until := _both_orders_until(tensor)):
+                    spans.append((own, made, until))
                 if tensor.reads:
                     spans.append((copy, made, life.end))
                 if tensor.step.reduces:
                     summed = waits.get(tensor.step, made)
-                    spans.append((partial, made, summed))
+                    spans += [(partial, made, summed), (scattered, made, made)]
                     if life.end < summed:
                         spans.append((partial, summed, summed))
         self.slots = len(groups.flows) * len(Buffer)

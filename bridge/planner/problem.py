@@ -100,7 +100,8 @@ class Problem:
         ):
             self._buffers.append((slot(number, Buffer.OWN), variable, costs.bytes(type_, layout)))
             if placed.partial and not flow.output:
-                self._buffers.append((slot(number, Buffer.PARTIAL), variable, placed.partial))
+                buffer = Buffer.SCATTERED if placed.scatters else Buffer.PARTIAL
+                self._buffers.append((slot(number, buffer), variable, placed.partial))
 
         written = self._groups.lifetimes[flow.tensors[0]].written
         # For each collective, the cases in which each group of readers needs it.

@@ -21,7 +21,7 @@ _ALIKE = 1.05
 _AIM = 0.93
 """The share of the limit to plan for. A plan that XLA finds too large costs another compile."""
 
-_TOLLS = (1.0, 0.5, 0.25)
+_TOLLS = (1.0, 0.5, 0.25, 0.1)
 """What all of a plan's bytes count for, in its time. The next is tried if one slows it too much."""
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from bridge.ir import ops
+from bridge.ir.attention import is_one_block
 from bridge.ir.attributes import Role
 from bridge.ir.planning import Planning
 from bridge.ir.ports import ports
@@ -64,6 +65,10 @@ class Step:
     name: str = ""
     flops: int = 0
     reduces: bool = False
+
+    plain_product: bool = False
+    """A product of floats that none of our kernels will read as narrow weights."""
+
     reads: list[Read] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
 
@@ -121,6 +126,7 @@ class Steps:
             return
         signature = ops.signature(node)
         step = Step(node.op, self._runs, time, "", ops.flops(node), signature.combine is not None)
+        step.plain_product = _is_plain_product(node)
         self.steps.append(step)
         taken, given = _pins(node)
         # An `after` only waits for its second input, wherever that is.
@@ -131,6 +137,16 @@ class Steps:
             step.outputs.append(Tensor(value.type, labels, step, pin))
             if value.type.size > 1:
                 self.tensors[value] = step.outputs[-1]
+        if node.op == "attention_grad" and is_one_block(node):
+            self._keep_weights(node, time)
+
+    def _keep_weights(self, gradient: Node, time: int) -> None:
+        """With no loop around them, XLA keeps the weights, before and after they are divided."""
+        q, k, *_, output = gradient.inputs[:8]
+        if (made := self.tensors.get(output)) and made.step.op == "attention":
+            type_ = TensorType(output.dtype, (*q.shape[:3], k.shape[2]))
+            for _ in range(2):
+                made.step.outputs.append(Tensor(type_, made.labels, made.step, needed_until=time))
 
     def _read(
         self, step: Step, value: Value, labels: Labels, site: Site, time: int, pin: Spec | None
@@ -227,6 +243,22 @@ class Steps:
         for port in inputs:
             if port.tag == Role.STACKED and (stack := self.tensors.get(port.outer)):
                 stack.needed_until = max(stack.needed_until, self.end)
+
+
+def _is_plain_product(node: Node) -> bool:
+    return (
+        node.op == "dot"
+        and node.type.dtype.kind == "float"
+        and all(x.type.size > 1 and not _is_narrow_weight(x) for x in node.inputs)
+    )
+
+
+def _is_narrow_weight(value: Value) -> bool:
+    node = value.producer
+    if node is None:
+        return len(value.shape) == 2 and value.dtype.bits < 32
+    converts = node.op in ("as_type", "transpose")
+    return node.op == "dequantize" or (converts and _is_narrow_weight(node.inputs[0]))
 
 
 def _pins(node: Node) -> tuple[Sequence[Spec | None], Sequence[Spec | None]]:

@@ -50,7 +50,8 @@ def mlp(layers, *batch, width=512, hidden=2048):
 def test_a_small_batch_gets_megatrons_plan_in_every_layer():
     plan = find_plan(planned(mlp(3, 1)), CPU)
     assert plan.input_specs[1:] == (((), ("x",)), (("x",), ())) * 3
-    assert plan.solution.sent == 3 * 512 * 4
+    # The last sum leaves each device a quarter of the result.
+    assert plan.solution.sent == (2 * 512 + 128) * 4
     verify(constrained(plan).body)
 
 
@@ -90,8 +91,9 @@ def test_an_uneven_split_has_little_padding_and_nests(size, parts, allowed):
     assert can_split(size, parts, evenly=False) == allowed
 
 
-@pytest.mark.parametrize("op", ["take_along_axis", "argmax"])
-def test_split_logits_are_not_gathered(op):
+# An argmax gathers a value and an index from each of the four devices.
+@pytest.mark.parametrize(("op", "numbers"), [("take_along_axis", 2), ("argmax", 2 * 2 * 4)])
+def test_split_logits_are_not_gathered(op, numbers):
     b, x, head, labels = (
         Builder(),
         tensor(2, 64),
@@ -100,7 +102,9 @@ def test_split_logits_are_not_gathered(op):
     )
     operands, attrs = ([], {"tie_break": "low"}) if op == "argmax" else ([labels], {})
     picked = b.op(op, dot(b, x, head), *operands, axis=1, **attrs)
-    assert find_plan(planned(b.finish([x, head, labels], [picked])), CPU).solution.sent == 2 * 4
+    assert (
+        find_plan(planned(b.finish([x, head, labels], [picked])), CPU).solution.sent == 4 * numbers
+    )
 
 
 def test_layers_are_computed_again_only_if_no_plan_fits():

@@ -49,6 +49,36 @@ defmodule NxBridge.PlanTest do
     assert_agrees(second, expected)
   end
 
+  test "a product whose sum is split ends in a reduce-scatter, which is predicted and explained" do
+    for mesh <- [[a: 4], [a: 2, b: 2], [a: 2, b: 4]] do
+      {args, opts} = {args(256, 32, 32), [mesh: mesh, rules: :fsdp, hardware: @eager]}
+      %{collectives: collectives} = NxBridge.explain(&step/2, args, opts)
+
+      assert Enum.any?(collectives, &(&1.op == :reduce_scatter))
+      assert Enum.all?(collectives, & &1.inserted?)
+
+      assert_in_delta NxBridge.plan(&step/2, args, opts).collective_bytes,
+                      Enum.sum(for each <- collectives, do: each.count * each.bytes),
+                      16
+
+      assert_agrees(NxBridge.jit_apply(&step/2, args, opts), evaluate(&step/2, args))
+    end
+  end
+
+  test "products of any shape and type are right under whichever plan they get" do
+    :rand.seed(:exsss, 7)
+
+    for _ <- 1..12 do
+      [batch, rows, width, hidden] = for _ <- 1..4, do: Enum.random([2, 4, 7, 8, 16])
+      {type, tolerance} = Enum.random(f32: 1.0e-5, bf16: 3.0e-2)
+      make = &Nx.as_type(wave(&1), type)
+      args = [hd(args(1, width, hidden, make)), make.({batch, rows, width})]
+      mesh = Enum.random([[a: 4], [a: 2, b: 2], [a: 4, b: 2], [a: 2, b: 2, c: 2]])
+      opts = [mesh: mesh, rules: :auto, hardware: @eager]
+      assert_agrees(NxBridge.jit_apply(&step/2, args, opts), evaluate(&step/2, args), tolerance)
+    end
+  end
+
   test "state that is a bare tensor compiles once too" do
     halve = NxBridge.jit(&Nx.divide(&1, 2), mesh: [a: 4], rules: :auto, hardware: @eager)
     before = NxBridge.stats().compiles
