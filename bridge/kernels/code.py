@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32 = ir.FloatType()
 LINE = 64
 """The bytes of a cache line."""
@@ -52,6 +52,13 @@ class Int:
 
     def at_most(self, other: "Int | int") -> "Int":
         return self.code.select(self < other, self, other)
+
+    def at_least(self, other: "Int | int") -> "Int":
+        return self.code.select(self > other, self, other)
+
+    def is_index(self, size: "Int | int") -> Raw:
+        """Whether it is from 0 to below `size`."""
+        return self.code.builder.icmp_unsigned("<", self.raw, raw(size))
 
     def over(self, divisor: "Int | int") -> "Int":
         """The quotient, rounded up."""

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bridge.kernels.code import F32, Code, Int, Raw, Variable, raw, vector, zeros
+from bridge.kernels.code import F32, LINE, Code, Int, Raw, Variable, raw, vector, zeros
 
 _UNROLLED = 4
+_ARGUMENTS = 13
+"""Of a product and of a tile, before those of the streams."""
 
 Strides = tuple[int | None, int | None, int | None]
 """Those of the rows and the columns of `a` and of the rows of `b`, where they never change."""
@@ -49,7 +51,7 @@ class Product:
         heights = (6, 4) if (width, lanes) == (16, 8) else (8, 4)
         self.height, self.width = heights[0], width
         tiles = [_tile(module, height, width, lanes, strides, periods) for height in heights]
-        code = Code(module, module.get_unique_name("product"), 12 + 3 * len(periods))
+        code = Code(module, module.get_unique_name("product"), _ARGUMENTS + 3 * len(periods))
         rows, c, c_row, a, a_row, *rest = code.args
         with (
             code.loop(0, rows, heights[0]) as i,
@@ -71,9 +73,13 @@ class Product:
         adds: Int | int,
         panels: tuple[Int | int, Int | int] = (1, 0),
         streams: Sequence[Stream] = (),
+        beside: Int | int = 0,
     ) -> None:
-        """`panels` is their number, and the bytes from one of `b` to the next."""
-        args = c.at, c.row, a.at, a.row, a.column, b.at, b.row, depth, adds, *panels
+        """`panels` is their number, and the bytes from one of `b` to the next.
+
+        `beside` is the bytes from `c` to a matrix like it, which is prefetched with it.
+        """
+        args = c.at, c.row, a.at, a.row, a.column, b.at, b.row, depth, adds, *panels, beside
         c.at.code.call(self._function, rows, *args, *(x for stream in streams for x in stream))
 
 
@@ -81,8 +87,9 @@ def _tile(
     module: Raw, height: int, width: int, lanes: int, strides: Strides, periods: Sequence[int]
 ) -> Raw:
     """If fewer rows are left, the last is computed more than once."""
-    code = Code(module, module.get_unique_name("tile"), 12 + 3 * len(periods))
+    code = Code(module, module.get_unique_name("tile"), _ARGUMENTS + 3 * len(periods))
     left, c, c_row, a, a_row, a_column, b, b_row, depth, adds, panels, b_panel, *rest = code.args
+    beside, *rest = rest
     streams = [Stream(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
     a_row, a_column, b_row = (
         Int(code, raw(known or given))
@@ -107,8 +114,12 @@ def _tile(
             position.set(position.get() + b_row)
 
         targets = [c + panel * (width * 4) + row * c_row + part for row in rows for part in parts]
-        for target in targets[:: len(parts)]:
-            code.prefetch(target)
+        lines = targets[:: min(len(parts), LINE // (4 * lanes))]
+        for line in lines:
+            code.prefetch(line)
+        with code.when(code.builder.not_(beside.equals(0))):
+            for line in lines:
+                code.prefetch(line + beside)
         with code.loop(0, depth // _UNROLLED):
             for turn in range(_UNROLLED):
                 for address, stream, period in zip(ahead, streams, periods, strict=True):

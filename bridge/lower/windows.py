@@ -1,6 +1,8 @@
 """Reductions over sliding windows, and the gradient of pooling."""
 
+import itertools
 import math
+from bisect import bisect_left
 from functools import reduce
 
 import jax.numpy as jnp
@@ -19,6 +21,9 @@ from bridge.target import Quirk
 _FEW_SLICES = 32
 """On the CPU, pooling over this many strided slices is faster than XLA's own kernels."""
 
+_FEW_PADDED = 9
+"""A padded window of up to so many elements is read without padding the whole tensor."""
+
 
 @rule("window_aggregate")
 def _window_aggregate(context: Context, node: Node, x: Array) -> Array:
@@ -29,8 +34,12 @@ def _window_aggregate(context: Context, node: Node, x: Array) -> Array:
     if op in ("max", "min") and dtype.bits < 8:
         # A window may hold nothing but padding, so the storage's limits won't do.
         start = scalar(limits(dtype)[op == "min"], x)
-    if op in ("max", "min") and _by_slices(context, node):
-        return _pool_by_axis(context, op, node, _pad(context, node, x, start))
+    if _by_slices(context, node):
+        is_small = math.prod(node.attrs["window"]) <= _FEW_PADDED
+        if is_small and any(map(any, padding)) and not partitioned(context):
+            return _pool_padded(op, node, x, start)
+        if op in ("max", "min") or (op == "add" and is_float(x) and not partitioned(context)):
+            return _pool_by_axis(context, op, node, _pad(context, node, x, start))
     if op != "add" and any(any(axis) for axis in padding):
         x = to_be_padded(context, x, start)
 
@@ -65,6 +74,25 @@ def _pool_by_axis(context: Context, op: str, node: Node, x: Array) -> Array:
             ARITHMETIC[op], [cut(context, x, {axis: slice(i, i + span, stride)}) for i in starts]
         )
     return x
+
+
+def _pool_padded(op: str, node: Node, x: Array, start: Array) -> Array:
+    """XLA fuses the padding of each slice, but would write out that of the whole."""
+    steps = (node.attrs[key] for key in ("window", "strides", "window_dilations", "padding"))
+    axes = [
+        [range(i * dilation - low, i * dilation - low + n * stride, stride) for i in range(size)]
+        for n, size, stride, dilation, (low, _) in zip(node.type.shape, *steps, strict=True)
+    ]
+
+    def padded(positions: tuple[range, ...]) -> Array:
+        kept, edges = [], []
+        for each, size in zip(positions, x.shape, strict=True):
+            low, high = bisect_left(each, 0), bisect_left(each, size)
+            kept.append((each[low], each[high - 1] + 1, each.step) if high > low else (0, 0, 1))
+            edges.append((low, len(each) - high, 0))
+        return lax.pad(lax.slice(x, *zip(*kept, strict=True)), start, edges)
+
+    return reduce(ARITHMETIC[op], map(padded, itertools.product(*axes)))
 
 
 @rule("window_reduce")

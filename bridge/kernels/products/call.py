@@ -10,13 +10,22 @@ from jax import lax
 
 from bridge.kernels import library
 from bridge.kernels.products import plan
-from bridge.kernels.products.plan import FORMATS, Finish, Format, Kernel, Method, Tiles, Windows
+from bridge.kernels.products.plan import (
+    FORMATS,
+    GROUP,
+    Finish,
+    Format,
+    Kernel,
+    Method,
+    Tiles,
+    Windows,
+)
 
-_WINOGRAD_CHANNELS = range(32, 257, 16)
-"""With more, the transformed weights outgrow the caches."""
+_LEAST_CHANNELS, _LEAST_TILES = 32, 16
+"""With fewer, Winograd's transforms cost more than they save."""
 
-_LEAST_TILES = 36
 _LINE_FLOATS = 16
+_NO_TILES = Tiles(0, 0, 0, 0, 0, 0, 0)
 
 
 class Layer(NamedTuple):
@@ -48,8 +57,8 @@ def product(
     vectors = math.prod(leading)
     kernel = Kernel(format_, transposed, plan.method_for(vectors))
     if kernel.method is Method.STREAMED and plan.padded(summed) > summed:
-        x = _pad(x, [*[(0, 0)] * len(leading), (0, plan.padded(summed) - summed)])
-    windows = Windows(1, vectors, 0, 0, 0, 4 * summed, summed)
+        x = lax.pad(x, np.float32(0), [*[(0, 0, 0)] * len(leading), (0, -summed % GROUP, 0)])
+    windows = Windows(1, vectors, 1, vectors * summed, 0, summed, 0, 0, summed, True)
     result = _call(kernel, shape, x, stored, layer, (*leading, plan.padded(made)), windows)
     return lax.slice_in_dim(result, 0, made, axis=-1) if result.shape[-1] > made else result
 
@@ -70,22 +79,17 @@ def convolution(
     (batch, *image, read), (*window, _, made) = x.shape, weights.shape
     sizes = [(image[i] + sum(padding[i]) - window[i]) // strides[i] + 1 for i in (0, 1)]
     total = batch * math.prod((size + 1) // 2 for size in sizes)
-    kernel, tiles = Kernel(FORMATS["f32"], False, Method.PACKED), Tiles(0, 0, 0, 0)
+    kernel, tiles = Kernel(FORMATS["f32"], False, Method.PACKED), _NO_TILES
     if (*window, *strides, exact) == (3, 3, 1, 1, False) and (
-        read in _WINOGRAD_CHANNELS and total >= _LEAST_TILES
+        read >= _LEAST_CHANNELS and read % _LINE_FLOATS == 0 and total >= _LEAST_TILES
     ):
         kernel, tiles = plan.WINOGRAD, plan.plan_tiles(total, read, made)
-        padding = tuple((a, b + size % 2) for (a, b), size in zip(padding, sizes, strict=True))
-    x = _pad(x, [(0, 0), *padding, (0, 0)])
-    row = 4 * x.shape[2] * read
-    steps = x.shape[1] * row, row, row * strides[0], 4 * read * strides[1]
-    windows = Windows(sizes[0], sizes[1], *steps, window[1] * read)
+    steps = image[0], image[1] * read, strides[0], strides[1] * read
+    edges = padding[0][0], padding[1][0] * read
+    is_matrix = (*window, *strides) == (1, 1, 1, 1) and not any(map(any, padding))
+    windows = Windows(sizes[0], sizes[1], *steps, *edges, window[1] * read, is_matrix)
     shape = math.prod(window) * read, made
     return _call(kernel, shape, x, [weights], layer, (batch, *sizes, made), windows, tiles)
-
-
-def _pad(x: jax.Array, edges: Sequence[tuple[int, int]]) -> jax.Array:
-    return lax.pad(x, np.float32(0), [(*edge, 0) for edge in edges]) if any(map(any, edges)) else x
 
 
 def _call(
@@ -96,13 +100,13 @@ def _call(
     layer: Layer | None,
     out: tuple[int, ...],
     windows: Windows[int],
-    tiles: Sequence[int] = (0, 0, 0, 0),
+    tiles: Tiles[int] = _NO_TILES,
 ) -> jax.Array:
     require(kernel)
     sizes = plan.plan(kernel, math.prod(out[:-1]), *shape)
     scratch = (sizes.parts - 1) * math.prod(out)
     if kernel.method is Method.WINOGRAD:
-        scratch = max(scratch, _LINE_FLOATS + math.prod(shape) // 9 * 16)
+        scratch = max(scratch, _LINE_FLOATS + tiles.shared * 16 * (shape[0] // 9 + 1) * shape[1])
     # `x` stands in for the operands that the kernel will not read.
     scale, shift, other, activation, joins = layer or Layer(x, x)
     finish = Finish(layer is not None, plan.ACTIVATIONS.index(activation), plan.JOINS.index(joins))

@@ -1,12 +1,14 @@
 """Products with many vectors. A task has a block of them, and a span of the result's columns.
 
 A block of `w` is widened into panels, each as wide as a tile, and stays in the second-level cache.
-A tile's vectors are copied to stay in the first. The next of both are prefetched meanwhile.
+A tile's vectors stay in the first, as a copy if they are windows. The next of both are prefetched
+meanwhile.
 """
 
 from functools import partial
 
-from bridge.kernels.code import F32, LINE, Code, Int, Raw, vector
+from bridge.kernels import successors
+from bridge.kernels.code import F32, I1, LINE, Code, Int, Raw, Variable, vector
 from bridge.kernels.products.operands import Operands, Read
 from bridge.kernels.products.plan import (
     FEW_VECTORS,
@@ -16,8 +18,10 @@ from bridge.kernels.products.plan import (
     PACKED_FLOATS,
     Kernel,
 )
+from bridge.kernels.successors import Rows
 from bridge.kernels.tile import Matrix, Product, Stream
 
+_WAY_FLOATS = 1024
 _VECTOR_STRIDE = 4 * MOST_DEPTH + LINE
 
 _Range = tuple[Int, Int]
@@ -25,7 +29,7 @@ _Range = tuple[Int, Int]
 
 def task(module: Raw, kernel: Kernel, lanes: int, finish: Raw) -> Raw:
     """The function that does one task of a job."""
-    product = Product(module, 2 * lanes, lanes, strides=(_VECTOR_STRIDE, 4, None), periods=(2, 4))
+    product = Product(module, 2 * lanes, lanes, strides=(None, 4, None), periods=(2, 4))
     return _Task(Code(module, "task", 2), kernel, product, finish).code.end()
 
 
@@ -47,6 +51,10 @@ class _Task:
         few = code.select((sizes.columns % GROUP).equals(0), FEWEST_VECTORS if is_plain else 0, 0)
         self._packs = sizes.vectors > few
 
+        # Rows that are a whole way of the cache apart would all compete for one set.
+        crowds = (operands.summed % _WAY_FLOATS).equals(0) if product.height > 6 else I1(0)
+        self._copies = code.builder.or_(operands.windows.is_matrix.equals(0), crowds)
+
         part, index = index % sizes.parts, index // sizes.parts
         self._out = operands.partial(part)
         share = operands.summed.over(sizes.parts * sizes.depth) * sizes.depth
@@ -55,25 +63,31 @@ class _Task:
         first, top = index % across * sizes.span, index // across * sizes.block
         last = (first + sizes.span).at_most(operands.out_stride // 4)
         bottom = (top + sizes.block).at_most(sizes.vectors)
+
+        def block(k: Int, left: Int) -> tuple[_Range, _Range]:
+            return (k, (k + sizes.depth).at_most(stop)), (
+                left,
+                (left + sizes.breadth).at_most(last),
+            )
+
+        afterwards = successors.visit(self._stored(*block(self._begin, first)))
         with (
             code.loop(first, last, sizes.breadth) as left,
             code.loop(self._begin, stop, sizes.depth) as k,
         ):
-            columns = left, (left + sizes.breadth).at_most(last)
-            summed = k, (k + sizes.depth).at_most(stop)
+            summed, columns = block(k, left)
             with code.when(self._packs):
                 (self._pack_transposed if kernel.transposed else self._pack)(summed, columns)
 
             deeper = summed[1] < stop
             k, left = code.select(deeper, summed[1], self._begin), code.select(deeper, *columns)
-            following = (
-                (k, (k + sizes.depth).at_most(stop)),
-                (left, (left + sizes.breadth).at_most(last)),
-            )
+            own = self._stored(*block(k, left))
+            following = Rows(*map(partial(code.select, left < last), own, afterwards))
             tiles = (bottom - top).over(product.height)
             panels = (columns[1] - columns[0]) // product.width
-            block = (following[1], following[0]) if kernel.transposed else following
-            start, jump, pace, lasts = self._stream(*block, tiles * panels, summed[1] - summed[0])
+            start, jump, pace, lasts = self._stream(
+                following, tiles * panels, summed[1] - summed[0]
+            )
             with code.loop(0, tiles) as tile:
                 row, done = top + tile * product.height, (tile * panels).at_most(lasts)
                 moving = code.select(done < lasts, 1, 0)
@@ -82,20 +96,23 @@ class _Task:
                     row, (bottom - row).at_most(product.height), summed, columns, weights
                 )
 
-    def _stream(self, rows: _Range, columns: _Range, panels: Int, depth: Int) -> tuple[Int, ...]:
-        """Prefetches this block of `w` during so many panels' products, or the fewer that it adds.
+    def _stored(self, summed: _Range, made: _Range) -> Rows:
+        """Where a block of `w` is."""
+        operands = self._operands
+        rows, columns = (made, summed) if self._transposed else (summed, made)
+        length = (columns[1] - columns[0]).over(GROUP) * operands.group_bytes
+        start = operands.at(rows[0], columns[0] // GROUP)
+        return Rows(start, rows[1] - rows[0], length, operands.stride)
+
+    def _stream(self, rows: Rows, panels: Int, depth: Int) -> tuple[Int, ...]:
+        """Prefetches a block during so many panels' products, or the fewer that it adds.
 
         If the block is no single run of memory, each product takes one of its rows.
         """
-        code, operands, height = self.code, self._operands, rows[1] - rows[0]
-        length = (columns[1] - columns[0]).over(GROUP) * operands.group_bytes
-        share, has_gaps = (height * operands.stride).over(panels), length < operands.stride
-        pace = (code.select(has_gaps, length + LINE, share) * 2).over(depth).at_most(LINE)
-        jump, lasts = (
-            code.select(has_gaps, operands.stride, share),
-            code.select(has_gaps, height, panels),
-        )
-        return operands.at(rows[0], columns[0] // GROUP), jump, pace, lasts
+        share = (rows.height * rows.stride).over(panels)
+        either = partial(self.code.select, rows.length < rows.stride)
+        pace = (either(rows.length + LINE, share) * 2).over(depth).at_most(LINE)
+        return rows.start, either(rows.stride, share), pace, either(rows.height, panels)
 
     def _multiply(
         self, top: Int, count: Int, summed: _Range, columns: _Range, weights: Stream
@@ -107,45 +124,67 @@ class _Task:
             self._operands.windows,
         )
         (k, end), (left, right) = summed, columns
-        with code.loop(0, count) as row:
-            self._copy_vector(self._vectors + row * _VECTOR_STRIDE, top + row, k, end)
-        later = self._window(top + product.height) + k // windows.run * windows.row_stride
+        start = operands.x + (top * windows.run + k) * 4
+        later = Variable(code, start + count * windows.run * 4)
+        with code.when(self._copies):
+            later.set(self._copy_vectors(top, count, k, end))
+        copied, given = (self._vectors, _VECTOR_STRIDE), (start, windows.run * 4)
+        x = Matrix(*map(partial(code.select, self._copies), copied, given))
         # With few vectors the weights need all of the memory's attention.
         moving = code.select(operands.sizes.vectors > FEW_VECTORS, 1, 0)
-        vectors = Stream(later + k % windows.run * 4, windows.x_stride * moving, moving * 16)
+        vectors = Stream(later.get(), windows.x_stride * 4 * moving, moving * 16)
         packed = self._packed, self._row_bytes, self._panel_bytes
         in_place = operands.at(k, left // GROUP), operands.stride, self._row_bytes
         start, stride, panel = map(partial(code.select, self._packs), packed, in_place)
+        is_whole = code.builder.and_(end.equals(operands.summed), operands.sizes.parts.equals(1))
+        joins = code.builder.and_(is_whole, operands.finish.joins > 0)
         product(
             Matrix(self._out + top * operands.out_stride + left * 4, operands.out_stride),
-            Matrix(self._vectors, _VECTOR_STRIDE),
+            x,
             Matrix(start, stride),
             count,
             end - k,
             adds=k - self._begin,
             panels=((right - left) // product.width, panel),
             streams=(weights, vectors),
+            beside=code.select(joins, operands.other - operands.out, 0),
         )
-        is_whole = code.builder.and_(end.equals(operands.summed), operands.sizes.parts.equals(1))
         with code.when(is_whole), code.when(operands.finish.wanted > 0):
             code.call(self._finish, operands.job, top, top + count, left, right)
 
-    def _window(self, number: Int) -> Int:
-        windows = self._operands.windows
-        line = number // windows.width
-        start = self._operands.x + line // windows.height * windows.image_stride
-        return (
-            start + line % windows.height * windows.y_stride
-        ) + number % windows.width * windows.x_stride
+    def _copy_vectors(self, top: Int, count: Int, k: Int, end: Int) -> Int:
+        """Their elements from `k` to `end`. Gives about where those of the next vector are."""
+        code, windows = self.code, self._operands.windows
+        line, runs = top // windows.width, (k // windows.run, end.over(windows.run))
+        places = line // windows.height, line % windows.height, top % windows.width
+        image, y, x = (Variable(code, place) for place in places)
 
-    def _copy_vector(self, target: Int, number: Int, k: Int, end: Int) -> None:
-        """Its elements from `k` to `end`, a run at a time."""
-        code, windows, source = self.code, self._operands.windows, self._window(number)
-        with code.loop(k // windows.run, end.over(windows.run)) as row:
-            begin = row * windows.run
-            first, last = code.select(begin > k, begin, k), (begin + windows.run).at_most(end)
-            run = source + row * windows.row_stride + (first - begin) * 4
-            code.call("memcpy", target + (first - k) * 4, run, (last - first) * 4)
+        def start(run: Int) -> tuple[Int, Int, Int]:
+            """Of one run of the current window: its row, its place in that, and its address."""
+            row = y.get() * windows.y_stride - windows.top + run
+            at = x.get() * windows.x_stride - windows.left
+            offset = (image.get() * windows.rows + row) * windows.line + at
+            return row, at, self._operands.x + offset * 4
+
+        with code.loop(0, count) as number:
+            target = self._vectors + number * _VECTOR_STRIDE
+            with code.loop(*runs) as run:
+                (row, at, source), before = start(run), run * windows.run - k
+                first, last = (before * -1).at_least(0), (end - k - before).at_most(windows.run)
+                low = first.at_least(at * -1)
+                high = code.select(row.is_index(windows.rows), last.at_most(windows.line - at), 0)
+                with code.when(high - low < last - first):
+                    code.call("memset", target + (before + first) * 4, 0, (last - first) * 4)
+                with code.when(high > low):
+                    code.call(
+                        "memcpy", target + (before + low) * 4, source + low * 4, (high - low) * 4
+                    )
+            x.set(x.get() + 1)
+            for inner, size, outer in ((x, windows.width, y), (y, windows.height, image)):
+                with code.when(inner.get().equals(size)):
+                    inner.set(0)
+                    outer.set(outer.get() + 1)
+        return start(runs[0])[2] + (k - runs[0] * windows.run) * 4
 
     def _place(self, row: Int, column: Int) -> Int:
         """Of an element in the packed block."""

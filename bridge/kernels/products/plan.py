@@ -16,8 +16,14 @@ MOST_DEPTH = 1024
 PACKED_FLOATS = 48 << 10
 """The most rows and elements of a packed block, which must stay in the second-level cache."""
 
-MOST_TILES, TRANSFORMED_FLOATS = 48, 6 << 10
-"""The most tiles in one of Winograd's tasks, and the most of them times their channels."""
+MOST_TILES, TRANSFORMED_FLOATS, SUMMED_FLOATS = 66, 6 << 10, 4 << 10
+"""In one of Winograd's tasks: the most tiles, and at each point the most pixels and sums.
+
+A task's own weights at a point are no more than the most sums.
+"""
+
+_MOST_SHARED_CHANNELS = 256
+"""With more, all the transformed weights would outgrow the caches."""
 
 ACTIVATIONS = ("none", "relu", "gelu", "silu")
 JOINS = ("none", "add", "multiply")
@@ -122,19 +128,28 @@ class Finish(NamedTuple, Generic[N]):
 
 
 class Windows(NamedTuple, Generic[N]):
-    """Where the vectors are. A matrix is an image of one row. Strides are in bytes."""
+    """Where the vectors are, counted in floats. A matrix is an image of one row.
+
+    What a window has outside its image is zero.
+    """
 
     height: N
     """Of the result."""
     width: N
-    image_stride: N
-    row_stride: N
-    """From one row of a window to the next."""
+    rows: N
+    """Of an image."""
+    line: N
+    """One such row's length."""
     y_stride: N
-    """From one row of windows to the next."""
+    """The rows from one window to the one below."""
     x_stride: N
+    top: N
+    """The padding above, in rows."""
+    left: N
     run: N
     """The adjacent floats in one row of a window."""
+    is_matrix: N
+    """Whether the windows are simply the rows of `x`."""
 
 
 class Tiles(NamedTuple, Generic[N]):
@@ -143,7 +158,15 @@ class Tiles(NamedTuple, Generic[N]):
     tasks: N
     total: N
     block: N
+    """A task's tiles."""
     span: N
+    """Its channels of the result."""
+    depth: N
+    """The channels of the image that it transforms at a time."""
+    breadth: N
+    """Those of the result that it sums at a time."""
+    shared: N
+    """Whether the weights are transformed once for all tasks. Otherwise each does its own."""
 
 
 def padded(size: int) -> int:
@@ -173,12 +196,12 @@ def plan(kernel: Kernel, vectors: int, rows: int, columns: int) -> Sizes[int]:
         span = padded(_over(made, _tasks(size, 16 * _TASK_BYTES, _LEAST_TASK_BYTES, 16)))
         depth, breadth = _even(summed, MOST_DEPTH), GROUP
     elif vectors <= FEW_VECTORS:
-        parts = max(1, min(threads, summed // (2 * vectors + GROUP)))
+        depth, widest = (64, 384) if vectors <= FEWEST_VECTORS else (128, 256)
+        # Adding up the parts costs more the more vectors and columns there are.
+        is_wide = vectors > FEWEST_VECTORS and made >= 2 * summed
+        parts = 1 if is_wide else max(1, min(threads, summed // (2 * vectors + GROUP)))
         span = padded(_over(made, threads // parts))
-        breadth = _even(span, PACKED_FLOATS // GROUP)
-        depth = (
-            GROUP if vectors <= FEWEST_VECTORS or 2 * GROUP * breadth > PACKED_FLOATS else 2 * GROUP
-        )
+        breadth = _even(span, widest)
         parts = _over(summed, _over(summed, parts * depth) * depth)
     else:
         depth = _even(summed, _DEPTH)
@@ -189,9 +212,17 @@ def plan(kernel: Kernel, vectors: int, rows: int, columns: int) -> Sizes[int]:
 
 
 def plan_tiles(total: int, channels: int, made: int) -> Tiles[int]:
-    most = min(MOST_TILES, TRANSFORMED_FLOATS // channels // 6 * 6)
-    block, span = _cut(total, made, most, made, (1, 16), cores())
-    return Tiles(_over(total, block) * _over(made, span), total, block, span)
+    shared = channels <= _MOST_SHARED_CHANNELS and total > made
+    if shared:
+        most = min(48, TRANSFORMED_FLOATS // channels // 6 * 6)
+        block, span = _cut(total, made, most, made, (1, 16), cores())
+        depth, breadth = channels, GROUP
+    else:
+        block, span = _cut(total, made, MOST_TILES, made, (16, 4), cores())
+        # The fewer the tiles, the more it pays to read long runs of weights.
+        depth, breadth = (64, GROUP) if block > GROUP else (GROUP, SUMMED_FLOATS // GROUP)
+    tasks = _over(total, block) * _over(made, span)
+    return Tiles(tasks, total, block, span, depth, breadth, shared)
 
 
 @functools.lru_cache(1024)
