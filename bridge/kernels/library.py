@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import hashlib
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ import jax
 import numpy as np
 
 from bridge.kernels.cores import cores
+
+log = logging.getLogger(__name__)
 
 
 class Cache(Protocol):
@@ -31,7 +35,9 @@ class _Settings:
 
 _settings = _Settings()
 _lock = threading.Lock()
-_registered: set[str] = set()
+_compiler = futures.ThreadPoolExecutor(1, "kernel_compiler")
+_registered: dict[str, futures.Future[None]] = {}
+_in_background = ContextVar("in_background", default=False)
 _last: ContextVar[list[jax.Array]] = ContextVar("last")
 
 
@@ -46,15 +52,42 @@ def require(name: str, write: Callable[[Any, int], None]) -> None:
     `write(module, lanes)` adds its handler to a module, and is called only if none is cached. Its
     code may depend only on the name, the processor and the source files of this package.
     """
+    with _lock:
+        registration = _registered.get(name)
+        if registration is None or (registration.done() and registration.exception()):
+            registration = _registered[name] = _compiler.submit(_register, name, write)
+    if not _in_background.get():
+        registration.result()
+
+
+@contextmanager
+def in_background() -> Iterator[None]:
+    """In here `require` returns at once, and `wait` must come before XLA looks for the kernels."""
+    outer = _in_background.set(True)
+    try:
+        yield
+    finally:
+        _in_background.reset(outer)
+
+
+def wait() -> None:
+    """Until no kernel is being compiled. XLA refuses a program whose kernel has failed."""
+    with _lock:
+        registrations = list(_registered.values())
+    futures.wait(registrations)
+
+
+def _register(name: str, write: Callable[[Any, int], None]) -> None:
     from bridge.kernels import machine
 
-    with _lock:
-        if name not in _registered:
-            _start_pool()
-            address_of = _load(name, lambda module: write(module, machine.lanes()))
-            capsule = jax.ffi.pycapsule(ctypes.c_void_p(address_of(name)))
-            jax.ffi.register_ffi_target(name, capsule, platform="cpu")
-            _registered.add(name)
+    try:
+        _start_pool()
+        address_of = _load(name, lambda module: write(module, machine.lanes()))
+        capsule = jax.ffi.pycapsule(ctypes.c_void_p(address_of(name)))
+        jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+    except Exception:
+        log.exception("cannot compile the kernel %s", name)
+        raise
 
 
 def call(
@@ -100,12 +133,18 @@ def _start_pool() -> None:
     pool.start(address_of, cores() - 1, _settings.spin)
 
 
-def _load(name: str, write: Callable[[Any], None]) -> Callable[[str], int]:
+@functools.cache
+def _version() -> str:
     from bridge.kernels import machine
 
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    key = f"{name}-{hashlib.sha256(sources + machine.identity().encode()).hexdigest()}"
-    cache = _settings.cache
+    return hashlib.sha256(sources + machine.identity().encode()).hexdigest()
+
+
+def _load(name: str, write: Callable[[Any], None]) -> Callable[[str], int]:
+    from bridge.kernels import machine
+
+    key, cache = f"{name}-{_version()}", _settings.cache
     data = cache.get(key) if cache else None
     if data is None:
         data = machine.compile_object(write)

@@ -25,6 +25,7 @@ from jax.extend.mlir import passmanager
 
 import bridge
 from bridge import compat
+from bridge.kernels import library
 from bridge.lower import custom_calls
 from bridge.runtime.cpu import flags
 from bridge.runtime.disk_cache import DiskCache
@@ -144,6 +145,7 @@ class CompileCache:
     def _load(self, name: str, devices: Sequence[jax.Device]) -> jax.stages.Compiled | None:
         if (data := self._files.get(name)) is None:
             return None
+        library.wait()
         try:
             executable, inputs, outputs = pickle.loads(data)
             compiled: jax.stages.Compiled = deserialize_and_load(

@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import jax
@@ -16,6 +17,7 @@ from bridge.ir.program import Program
 from bridge.ir.sharding import Spec
 from bridge.ir.text import program_text
 from bridge.ir.types import TensorType
+from bridge.kernels import library
 from bridge.lower.prepare import Prepared, prepare
 from bridge.lower.uneven import stored
 from bridge.passes.uneven import keep_uneven_results
@@ -192,7 +194,8 @@ def _compile_stages(
         text += repr((prepared.program.input_specs, prepared.program.output_specs)) if text else ""
         if text in known:
             return known[text]
-        lowered = prepared.trace().lower()
+        with library.in_background() if platform.awaits_kernels else nullcontext():
+            lowered = prepared.trace().lower()
         # Its request counts it, whether it comes from the disk or from XLA.
         with compile_count.counting_in(None):
             if cache and not prepared.has_hooks:

@@ -30,6 +30,8 @@ class Platform:
         self.name = name
         self.devices = devices
         self.disk_cache: CompileCache | None = None
+        self.awaits_kernels = False
+        """Whether XLA's pipeline waits for kernels that are compiled in the background."""
         local = next(d for d in devices if d.process_index == d.client.process_index())
         self.abilities = Abilities() if name in PLATFORMS else probe(local)
         known = Target.of(

@@ -46,6 +46,7 @@ def _start_platform(settings: Settings) -> Platform:
     devices = sorted(_devices_of(wanted), key=lambda device: device.id)
     platform = Platform(wanted or _name(devices[0]), devices, _assumed_quirks())
     passes.register(platform.target, len(devices))
+    platform.awaits_kernels = True
     if settings.local_devices and platform.name not in _GPUS:
         raise BridgeError(
             Reason.PLATFORM,

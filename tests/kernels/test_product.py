@@ -90,7 +90,7 @@ def test_machine_code_is_taken_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "PREFIX", "cached_")
     monkeypatch.setattr(library._settings, "cache", DiskCache(tmp_path))
     check(FORMATS["bf16"], True, STREAMED[1:2])
-    monkeypatch.setattr(library, "_registered", set())
+    monkeypatch.setattr(library, "_registered", {})
     monkeypatch.setattr(machine, "compile_object", None)
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *args, **options: None)
     check(FORMATS["bf16"], True, STREAMED[3:4])

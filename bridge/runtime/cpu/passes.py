@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from jax.extend import xla
 
+from bridge import kernels
+from bridge.kernels import library
 from bridge.runtime.cpu.fft_layout import make_ffts_row_major
 from bridge.runtime.cpu.ordering import order_collectives
 from bridge.runtime.cpu.overlap import separate_overlapping_updates
@@ -29,11 +31,21 @@ PASSES = (
 
 
 def register(target: Target, devices: int) -> None:
-    for pass_ in PASSES:
-        if target.has(pass_.quirk) and (devices > 1 or not pass_.meshes_only):
-            xla.register_hlo_module_transformation(
-                pass_.run,
-                name=pass_.run.__name__,
-                stage=xla.PipelineStage.POST_SCHEDULER,
-                platforms=target.platform,
-            )
+    """As one pass, since XLA serializes the module for each."""
+    wanted = [x for x in PASSES if target.has(x.quirk) and (devices > 1 or not x.meshes_only)]
+
+    def after_scheduling(scheduled: bytes) -> bytes | None:
+        module = scheduled
+        for each in wanted:
+            module = each.run(module) or module
+        # Our kernels compile beside XLA's passes, and it looks for them next.
+        library.wait()
+        return None if module is scheduled else module
+
+    if wanted or kernels.run_on(target):
+        xla.register_hlo_module_transformation(
+            after_scheduling,
+            name=after_scheduling.__name__,
+            stage=xla.PipelineStage.POST_SCHEDULER,
+            platforms=target.platform,
+        )
