@@ -19,6 +19,9 @@ class Quirk(Enum):
     WIDENS_WHOLE_TABLES = auto()
     """A lookup in 16-bit floats is done in f32, and a loop keeps the whole table widened."""
 
+    WIDENS_UPDATES = auto()
+    """Updating a slice in bf16 converts the whole tensor to f32 and back."""
+
     SLOW_WINDOWS = auto()
     """Pooling over a few strided slices is faster than the window kernels."""
 
@@ -78,6 +81,7 @@ _WITH_OUR_FLAGS: Version = ()
 _KNOWN: tuple[tuple[Quirk, str | None, Version | None], ...] = (
     (Quirk.SLOW_TRANSPOSED_PRODUCT, _CPU, None),
     (Quirk.WIDENS_WHOLE_TABLES, _CPU, (0, 12, 2)),
+    (Quirk.WIDENS_UPDATES, _CPU, (0, 12, 2)),
     (Quirk.SLOW_WINDOWS, _CPU, None),
     (Quirk.NO_CUSTOM_REDUCERS, _CPU, None),
     (Quirk.EXTREMES_DROP_NAN, _CPU, _WITH_OUR_FLAGS),

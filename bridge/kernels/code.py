@@ -176,6 +176,13 @@ class Code:
     def load(self, address: Int, type_: Raw) -> Raw:
         return self.builder.load(self.pointer(address, type_), align=1)
 
+    def load_bf16(self, address: Int, lanes: int) -> Raw:
+        """So many of them, as floats."""
+        integers = vector(I32, lanes)
+        bits = self.builder.zext(self.load(address, vector(I16, lanes)), integers)
+        shifted = self.builder.shl(bits, integers([16] * lanes))
+        return self.builder.bitcast(shifted, vector(F32, lanes))
+
     def word(self, address: Int, index: int) -> Int:
         """An element of an array of 64-bit integers."""
         return Int(self, self.load(address + 8 * index, I64))

@@ -17,9 +17,9 @@ from bridge.ir.attention import KEYS, QUERIES, is_one_block, skip_threshold
 from bridge.ir.pattern import match, number, op
 from bridge.ir.program import Node
 from bridge.kernels.attention import call
-from bridge.kernels.attention.plan import KERNELS, MOST_FEATURES, PREFIX
+from bridge.kernels.attention.plan import KERNELS, MOST_FEATURES, PREFIX, WIDENED
 from bridge.lower import cudnn, custom_calls
-from bridge.lower.casting import convert, truth
+from bridge.lower.casting import as_bits, convert, truth
 from bridge.lower.partitioner import partitioned
 from bridge.lower.table import Array, Context, rule
 
@@ -156,7 +156,10 @@ def _attention(context: Context, node: Node, *args: Array) -> list[Array]:
     is_forward = node.op == "attention"
     if _has_kernel(context, node) and is_forward:
         swapped = [at for at, x in enumerate(node.inputs[:3]) if match(_SWAPPED, x) is not None]
-        return call.attention(node.attrs, *_for_kernel(args), swapped=swapped)
+        q, k, v, *masks = _for_kernel(args)
+        if all(x.dtype.name == "bf16" and x.shape[3] % WIDENED == 0 for x in node.inputs[1:3]):
+            k, v = map(as_bits, args[1:3])
+        return call.attention(node.attrs, q, k, v, *masks, swapped=swapped)
     if _has_kernel(context, node):
         return call.attention_grad(node.attrs, *_for_kernel(args))
     blocked = partial(_forward if is_forward else _backward, context, node, *args)

@@ -12,6 +12,7 @@ from jax import lax
 from bridge.ir.types import DTYPES, DType
 from bridge.lower.table import Array
 
+_BF16 = DTYPES["bf16"].storage
 _FLOATS = frozenset(dtype.storage for dtype in DTYPES.values() if dtype.kind == "float")
 
 
@@ -29,6 +30,16 @@ def cast(x: Array, dtype: DType) -> Array:
 def convert(x: Array, storage: np.dtype[Any]) -> Array:
     """XLA's own conversion, for values that are known to fit."""
     return x if x.dtype == storage else lax.convert_element_type(x, storage)
+
+
+def as_bits(x: Array) -> Array:
+    """bf16 as u16, which XLA moves as it is. Two such casts in a row cancel."""
+    return lax.bitcast_convert_type(x, np.uint16) if x.dtype == _BF16 else x
+
+
+def from_bits(x: Array, dtype: DType) -> Array:
+    """Undoes `as_bits` for a value of this type."""
+    return lax.bitcast_convert_type(x, _BF16) if dtype.storage == _BF16 else x
 
 
 def is_float(x: Array) -> bool:

@@ -8,9 +8,11 @@ from bridge.ir.program import Node
 from bridge.ir.types import Shape
 from bridge.lower.casting import (
     accumulator,
+    as_bits,
     as_index,
     cast,
     convert,
+    from_bits,
     index_type,
     is_float,
     operands,
@@ -46,7 +48,10 @@ def _put_slice(context: Context, node: Node, x: Array, update: Array, *dynamic: 
         update, *starts = separated(context, update, *dynamic)
         dynamic = tuple(starts)
     at = _starts(node, update.shape, dynamic)
-    return lax.dynamic_update_slice(x, update, at, allow_negative_indices=False)
+    if not context.target.has(Quirk.WIDENS_UPDATES):
+        return lax.dynamic_update_slice(x, update, at, allow_negative_indices=False)
+    bits = lax.dynamic_update_slice(as_bits(x), as_bits(update), at, allow_negative_indices=False)
+    return from_bits(bits, node.type.dtype)
 
 
 def separated(context: Context, *operands: Array) -> tuple[Array, ...]:

@@ -1,6 +1,7 @@
 """The attention kernels against NumPy in f64, on ragged sizes."""
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -65,6 +66,20 @@ def test_outputs_and_gradients(heads, groups, queries, keys, features, dense, fi
     inputs = *inputs[:6], np.zeros((1, 1, 1, 1), np.float32)
     output = jax.jit(lambda *inputs: attention(attrs, *inputs, swapped=(0, 1, 2))[0])(*inputs)
     np.testing.assert_allclose(output, reference(attrs, *inputs, cotangent)[0], atol=5e-5)
+
+
+@pytest.mark.parametrize(("queries", "swapped"), [(1, ()), (130, ()), (130, (1, 2))])
+def test_keys_and_values_are_read_as_bf16(queries, swapped):
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((2, 4, queries, 24), np.float32)
+    k, v = (rng.standard_normal((2, 2, 211, n)).astype(ml_dtypes.bfloat16) for n in (24, 8))
+    end, ones = np.full((1, 1, 1, 1), 200, np.int32), np.ones((1, 1, 1, 1), np.uint8)
+    masks = 0 * end, end, ones, np.zeros((1, 1, 1, 1), np.float32)
+    attrs = Attrs({"scale": 0.3, "fill": LOWEST, "masked_scores": False, "masked_bias": False})
+    attend = jax.jit(lambda *inputs: attention(attrs, *inputs, swapped=swapped)[0])
+    output = attend(q, k.view(np.uint16), v.view(np.uint16), *masks)
+    expected = reference(attrs, q, k, v, *masks, np.zeros(output.shape))[0]
+    np.testing.assert_allclose(output, expected, atol=2e-5)
 
 
 def test_nan_and_rows_of_minus_infinity_give_nan_in_those_rows_alone():

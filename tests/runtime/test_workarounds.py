@@ -11,6 +11,7 @@ import pytest
 
 from bridge import compat
 from bridge.runtime import transfer
+from bridge.target import Quirk, Target
 
 HOME = jax.sharding.make_single_device_sharding(jax.devices()[0])
 
@@ -40,6 +41,13 @@ def test_each_executable_takes_memory_mappings():
     before = mappings()
     kept = [jax.jit(lambda x, n=n: x * n + 1).lower(np.ones(3)).compile() for n in range(2, 7)]
     assert mappings() - before >= len(kept)
+
+
+def test_an_update_in_bf16_is_widened_where_the_quirk_says():
+    x = np.zeros((100, 8), jax.numpy.bfloat16)
+    update = jax.jit(lambda x, i: jax.lax.dynamic_update_slice(x, x[:1] + 1, (i, i)))
+    widens = "f32[100,8]" in update.lower(x, 1).compile().as_text()
+    assert widens == Target.of("cpu", jax.__version_info__).has(Quirk.WIDENS_UPDATES)
 
 
 def test_jax_has_no_setting_for_the_address_that_gloo_listens_on():

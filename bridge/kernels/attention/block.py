@@ -8,12 +8,21 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from bridge.kernels.attention.plan import INPUTS, KEYS, MOST_FEATURES, ROWS, AttentionKernel, Sizes
+from bridge.kernels.attention.plan import (
+    INPUTS,
+    KEYS,
+    MOST_FEATURES,
+    ROWS,
+    WIDENED,
+    AttentionKernel,
+    Sizes,
+)
 from bridge.kernels.code import F32, I8, I32, I64, LINE, Code, Int, Raw, Variable, vector
 from bridge.kernels.floats import Floats
 from bridge.kernels.tile import Matrix, Product
 
 STRIDE = 4 * ROWS
+_AHEAD = 2048
 _MASKS = INPUTS[3:]
 
 
@@ -154,18 +163,27 @@ class Block:
         return Matrix(self.code.select(in_place, start, self._copies[name]), size)
 
     def _layout(self, name: str) -> tuple[Int, Raw]:
-        """A row's bytes, and whether rows are adjacent. Others would crowd a few cache sets."""
+        """A row's bytes, and whether it is read in place: rows far apart would crowd the cache."""
         size = (self.sizes.features if name == "k" else self.sizes.value_features) * 4
-        return size, self._strides[name][2] < size + 1
+        builder, is_adjacent = self.code.builder, self._strides[name][2] < size + 1
+        return size, builder.and_(is_adjacent, builder.not_(self._is_bf16(name)))
+
+    def _is_bf16(self, name: str) -> Raw:
+        return self._strides[name][3].equals(2)
 
     def _take_keys(self, key: Int, count: Int) -> None:
-        """Copies rows that are apart, and finds out whether `keep` or `bias` changes a score."""
+        """Copies rows where it must, and finds out whether `keep` or `bias` changes a score."""
         code, builder = self.code, self.code.builder
         for name, copy in self._copies.items():
             size, in_place = self._layout(name)
             with code.when(builder.not_(in_place)), code.loop(0, count) as row:
                 source = self._address(name, self._batch, self._group, key + row)
-                code.call("memcpy", copy + row * size, source, size)
+                with builder.if_else(self._is_bf16(name)) as (narrow, wide):
+                    with narrow, code.loop(0, size // 2, 2 * WIDENED) as at:
+                        code.prefetch(source + at + _AHEAD)
+                        code.store(copy + row * size + at * 2, code.load_bf16(source + at, WIDENED))
+                    with wide:
+                        code.call("memcpy", copy + row * size, source, size)
         self._changed = changed = Variable(code, int(self._dense))
         with code.loop(key, key + (0 if self._dense else count)) as position:
             keep, bias = (

@@ -1,4 +1,7 @@
-"""Calls the attention kernels from a function that JAX is tracing. Floats are f32."""
+"""Calls the attention kernels from a function that JAX is tracing. Floats are f32.
+
+Only the keys and values of a forward pass may be bf16; see `plan.WIDENED`.
+"""
 
 import math
 from collections.abc import Collection, Sequence

@@ -14,6 +14,9 @@ FEW_ROWS = 8
 FEATURE_GROUP = 32
 """The gradient's kernel takes features that are padded to a multiple of this."""
 
+WIDENED = 8
+"""Keys and values may be the bits of bf16, if their features are a multiple of this."""
+
 INPUTS = ("q", "k", "v", "first", "end", "keep", "bias")
 OUTPUTS = ("output", "peak", "total")
 GRADIENT_INPUTS = ("peak", "total", "mean", "cotangent")

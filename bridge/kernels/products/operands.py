@@ -83,8 +83,7 @@ class Operands:
             case 32:
                 return code.load(address, floats)
             case 16:
-                bits = builder.zext(code.load(address, vector(I16, GROUP)), integers)
-                return builder.bitcast(builder.shl(bits, _constants([16] * GROUP)), floats)
+                return code.load_bf16(address, GROUP)
             case 8:
                 codes = builder.sext(code.load(address, vector(I8, GROUP)), integers)
             case _:

@@ -25,6 +25,7 @@ defmodule NxBridge.XlaFaultsTest do
 
   test "an update reads its target as it was, whatever XLA simplifies between them" do
     assert_compiles_alike(&Overlaps.all/1, [Nx.iota({32}, type: :f32)])
+    assert_compiles_alike(&Overlaps.all/1, [Nx.iota({32}, type: :bf16)])
   end
 
   test "every dynamic index out of range is clamped or dropped on a split axis" do

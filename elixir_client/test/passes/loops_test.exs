@@ -32,6 +32,20 @@ defmodule NxBridge.Passes.LoopsTest do
     refute against_evaluator(&fill/4, args)[:shared_cache]
   end
 
+  defn shift(cache, limit) do
+    while {cache, i = 0, limit}, cache[[1, 0]] < limit do
+      {Nx.put_slice(cache, [i + 1, 0], Nx.slice(cache, [i, 0], [2, 3]) + 1), 0, limit}
+    end
+  end
+
+  test "a cache in bf16 is updated in place, and read by its loop's condition" do
+    assert {cache, _, _} =
+             NxBridge.jit_apply(&shift/2, [Nx.negate(Nx.iota({4, 3}, type: :bf16)), 0])
+
+    assert Nx.type(cache) == {:bf, 16}
+    assert Nx.to_list(cache) == [[0, -1, -2], [1, 0, -1], [-2, -3, -4], [-9, -10, -11]]
+  end
+
   defn remember(x, start) do
     {total, _} =
       while {total = x, {kept = x * 0, x, i = start}}, i < 3 do
