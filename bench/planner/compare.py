@@ -7,7 +7,6 @@ a limit, and counts each program's bytes. `time` runs them in turns, and needs a
 import json
 import os
 import random
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -36,7 +35,7 @@ PLANNED = ("room", "tight")
 TIGHT = 0.75
 """The limit's share of what data parallelism needs."""
 
-ROUNDS, SECONDS, BEHIND = 60, 12, 1.5
+ROUNDS, SECONDS, BEHIND = 100, 45, 1.5
 """Turns end after so many rounds, or else after four once this time has passed."""
 
 MEMORY = 0.6 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -95,7 +94,8 @@ def time_all(platform: Platform, folder: Path, figures: Figures) -> Figures:
 def in_turns(calls: dict[str, Callable[[], float]]) -> dict[str, float]:
     """Each one's median time, without its first. A hand plan that is far behind drops out.
 
-    The order is shuffled, because a call is slower after one that takes much memory.
+    The order is shuffled, because a call is slower after one that takes much memory. Each round is
+    scaled to the typical one, because a shared machine's speed drifts.
     """
     times: dict[str, list[float]] = {name: [] for name in calls}
     running, end = list(calls), time.monotonic() + SECONDS
@@ -108,7 +108,9 @@ def in_turns(calls: dict[str, Callable[[], float]]) -> dict[str, float]:
             running = [name for name in running if min(times[name]) < BEHIND * bar]
         if done > 3 and time.monotonic() > end:
             break
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+    rounds = np.mean([times[name][1:] for name in running], axis=0)
+    paces = rounds / np.median(rounds)
+    return {name: float(np.median(x[1:] / paces[: len(x) - 1])) for name, x in times.items()}
 
 
 def caller(platform: Platform, path: Path) -> Callable[[], float]:

@@ -3,6 +3,7 @@
 Nothing here depends on the clock, so every host finds the same answer.
 """
 
+from array import array
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ class Model:
         self.size = 0
         self._decisions: list[range] = []
         self._pairs: dict[tuple[int, int], int] = {}
-        self._entries: list[tuple[int, int, float]] = []
+        self._columns, self._signs, self._row_ends = array("q"), array("d"), array("q", [0])
         self._bounds: list[tuple[float, float]] = []
 
     def decision(self, options: int) -> range:
@@ -69,8 +70,8 @@ class Model:
         # Importing the solver takes half a second, which a program without a plan need not wait.
         from scipy import optimize, sparse  # type: ignore[import-untyped]
 
-        rows, columns, values = zip(*self._entries, strict=True)
-        matrix = sparse.csr_array((values, (rows, columns)), (len(self._bounds), self.size + 1))
+        entries = tuple(map(np.array, (self._signs, self._columns, self._row_ends)))
+        matrix = sparse.csr_array(entries, (len(self._bounds), self.size + 1))
         constraints = [optimize.LinearConstraint(matrix, *np.array(self._bounds).T)]
         if loads:
             scaled = 1e3 * np.column_stack([np.array(loads), -np.ones(len(loads))])
@@ -86,7 +87,7 @@ class Model:
                 constraints=constraints,
                 integrality=options * integers,
                 bounds=optimize.Bounds(0, np.append(upper[:-1], bound)),
-                options={"mip_rel_gap": _GAP, "node_limit": _NODES},
+                options={"mip_rel_gap": _GAP, "node_limit": _NODES, "presolve": integers},
             ).x
             return found
 
@@ -109,8 +110,8 @@ class Model:
         self.size += count
         return range(self.size - count, self.size)
 
-    def _row(self, added: Iterable[int], taken: Iterable[int], low: float, high: float) -> None:
-        row = len(self._bounds)
-        self._entries += [(row, variable, 1.0) for variable in added]
-        self._entries += [(row, variable, -1.0) for variable in taken]
+    def _row(self, added: Sequence[int], taken: Sequence[int], low: float, high: float) -> None:
+        self._columns.extend((*added, *taken))
+        self._signs.extend([1.0] * len(added) + [-1.0] * len(taken))
+        self._row_ends.append(len(self._columns))
         self._bounds.append((low, high))

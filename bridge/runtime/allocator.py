@@ -19,6 +19,8 @@ def tune() -> None:
         return
     # Each batch of new tensors would trigger several collections, which find no cycles.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # What has been imported stays for good, and each full collection would walk it again.
+    gc.freeze()
     # glibc would unmap each freed batch, and the next one would pay for page faults again.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

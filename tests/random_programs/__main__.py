@@ -16,6 +16,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bridge.ir.planning import HardwareChoice, Planning
 from bridge.ir.program import Graph, Program
 from bridge.ir.sharding import Mesh
 from bridge.ir.text import program_text
@@ -26,6 +27,9 @@ PER_COMPILE = 10
 MESHES = (None, {"a": 2}, None, {"a": 2, "b": 2}, {"a": 3}, None, {"a": 4}, {"a": 2, "b": 3})
 PROGRESS = "running "
 STARTED = time.monotonic()
+
+EAGER = HardwareChoice(None, (("flops", 1e6), ("link_bandwidth", 1e10), ("latency", 1e-9)))
+"""Slow arithmetic and quick links, for which the planner splits all that it can."""
 
 
 def mesh_of(args, index):
@@ -100,6 +104,10 @@ def work(args):
 
     def run(program, arguments):
         program = as_module(program, platform.target) if args.loaded else program
+        if args.planned and program.mesh:
+            # Every other argument keeps the layout that it was drawn with.
+            planning = Planning(frozenset(range(0, len(arguments), 2)), hardware=EAGER)
+            program = replace(program, planning=planning)
         # An accelerator's default product keeps few bits of an f32, and the oracle is exact.
         precision = "default" if platform.name == "cpu" else "highest"
         return run_once(platform, replace(program, precision=precision), arguments)
@@ -178,6 +186,7 @@ def main():
     )
     parser.add_argument("--tiny", action="store_true", help="axes about as short as the mesh's")
     parser.add_argument("--loaded", action="store_true", help="run each as a StableHLO module")
+    parser.add_argument("--planned", action="store_true", help="let the planner lay them out")
     parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:

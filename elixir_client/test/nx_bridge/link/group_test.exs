@@ -83,6 +83,20 @@ defmodule NxBridge.Link.GroupTest do
     assert_agrees(planned, evaluate(&step/3, [params, x, y]))
   end
 
+  test "a planned gradient is reduce-scattered between hosts", %{client: client} do
+    [w, x] = for shape <- [{32, 32}, {256, 32}], do: shape |> Nx.iota(type: :f32) |> Nx.sin()
+    update = &Nx.subtract(&1, Nx.dot(&2, [0], Nx.tanh(Nx.dot(&2, &1)), [0]))
+    mesh = NxBridge.mesh([data: 4], client: client)
+    {args, opts} = {[w, rows(x, mesh)], [mesh: mesh, rules: :fsdp, hardware: [latency: 1.0e-9]]}
+
+    assert Enum.any?(
+             NxBridge.explain(update, args, opts).collectives,
+             &(&1.op == :reduce_scatter)
+           )
+
+    assert_agrees(NxBridge.jit_apply(update, args, opts), evaluate(update, [w, x]), 1.0e-3)
+  end
+
   for client <- [:two_by_two, :four_by_one] do
     describe "#{client}:" do
       @describetag client: client
