@@ -21,7 +21,7 @@ from bridge.kernels import library
 from bridge.lower.prepare import Prepared, prepare
 from bridge.lower.uneven import stored
 from bridge.passes.uneven import keep_uneven_results
-from bridge.runtime import callbacks, compile_count
+from bridge.runtime import allocator, callbacks, compile_count
 from bridge.runtime.compile_cache import Entry
 from bridge.runtime.cpu import threads
 from bridge.runtime.group import turns
@@ -33,6 +33,8 @@ from bridge.target import Quirk
 
 # A donated argument that fits no result is still freed, so there is nothing to act on.
 warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+
+_WORTH_TRIMMING = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +57,15 @@ class Executable:
     result_bytes: tuple[int, ...] = ()
     """What each result takes, over all devices."""
     hook_mode: callbacks.Mode = callbacks.Mode.DIRECT
+    trims: bool = False
+    """It has a memory limit, and the heap could still hold the large results of its last call."""
     entry: Entry | None = None
     """Its place in the disk cache. All these fields are stored there too, so they must pickle."""
 
     def run(self, args: Sequence[object]) -> list[jax.Array]:
         """Start the program, and return its results without waiting for them."""
+        if self.trims:
+            allocator.trim()
         if self.launcher is None:
             return self.call(*args)
         return self.launcher.launch(self.call, args, self.devices)[:-1]
@@ -105,6 +111,10 @@ def compile_program(platform: Platform, program: Program, device: int = 0) -> Ex
     stages = compile_stages(platform, replace(program, donate=taken), device, witness=several)
     elsewhere = not several and devices[0].process_index != jax.process_index()
     tune_threads(platform)
+    result_bytes = _result_bytes(program, stages.output_specs)
+    is_large = sum(result_bytes) > _WORTH_TRIMMING and not platform.target.has(
+        Quirk.SEPARATE_MEMORY
+    )
     return Executable(
         call=_idle(stages.compiled) if elsewhere else stages.compiled,
         input_types=tuple(value.type for value in program.body.params),
@@ -117,7 +127,8 @@ def compile_program(platform: Platform, program: Program, device: int = 0) -> Ex
         planned_specs=stages.prepared.program.input_specs if program.planning else None,
         plan_digest=forecast.digest if (forecast := stages.prepared.program.forecast) else None,
         devices=devices,
-        result_bytes=_result_bytes(program, stages.output_specs),
+        result_bytes=result_bytes,
+        trims=is_large and program.memory_limit is not None,
         hook_mode=callbacks.Mode.of(program.body, platform.target),
         entry=None if elsewhere else stages.entry,
     )
