@@ -66,5 +66,8 @@ def check(image, window, channels, strides, padding, fused, odd):
 
     layer = Layer(scale, shift, residual, *("relu", "add") * fused)
     actual = convolution(x, weights, layer, strides=strides, padding=padding)
-    typical = np.sqrt(weights[..., 0].size)
-    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * typical)
+    terms = weights[..., 0].size
+    atol = 1e-5 * np.sqrt(terms)
+    # Only the longest sums may be off by more than 3e-4.
+    atol = atol if terms > 9 * 256 else min(atol, 3e-4)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=atol)
