@@ -8,9 +8,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from bridge.ir.memory import SOURCES
 from bridge.ir.ops import REDUCTIONS
-from bridge.planner.lifetimes import PORTS, Lifetime
+from bridge.planner.lifetimes import PORTS, Lifetime, is_blank
 from bridge.planner.steps import Step, Steps, Tensor
 
 _DECISIONS = 120
@@ -67,7 +66,7 @@ class Groups:
         path: dict[Step, int] = {}
         leader: dict[Step, Step] = {}
         for step in steps.steps:
-            if _pinned(step) or (step.op in SOURCES and not step.reads):
+            if _pinned(step) or is_blank(step):
                 self.given.add(step)
             index = followed[step] = self._followed(step)
             form[step] = forms[self._form(step)]

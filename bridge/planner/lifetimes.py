@@ -50,9 +50,9 @@ def lifetimes(steps: Steps) -> dict[Tensor, Lifetime]:
     return found
 
 
-def is_blank(tensor: Tensor) -> bool:
-    """Whether it is made from nothing, and so in whichever layout its reader wants."""
-    return tensor.step.op in SOURCES and not tensor.step.reads
+def is_blank(step: Step) -> bool:
+    """Whether it makes a tensor from nothing, and so in whichever layout its reader wants."""
+    return step.op in SOURCES and not step.reads
 
 
 def _fused(tensor: Tensor) -> bool:
@@ -65,7 +65,7 @@ def _fused(tensor: Tensor) -> bool:
         return all(reader.op == "dot" and reader.flops <= few for reader in readers)
     if op == "transpose" and all(reader.op == "dot" for reader in readers):
         return True
-    if is_blank(tensor) and all(each.op in SCATTERS for each in readers):
+    if is_blank(tensor.step) and all(each.op in SCATTERS for each in readers):
         return True
     ops = [reader.op for reader in readers]
     if _quick_source(tensor) not in (None, tensor):

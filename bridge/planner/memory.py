@@ -51,7 +51,7 @@ def _waiting_sums(steps: list[Step]) -> dict[Step, int]:
 
 def _fills_blank(step: Step) -> bool:
     """Whether its result takes over the zeros that it starts from, which are made first."""
-    return step.op in SCATTERS and bool(step.reads) and is_blank(step.reads[0].tensor)
+    return step.op in SCATTERS and bool(step.reads) and is_blank(step.reads[0].tensor.step)
 
 
 def _both_orders_until(tensor: Tensor) -> int:

@@ -78,7 +78,7 @@ class Block:
                 if name == "first":
                     low.set(wide.at_most(low.get()))
                 else:
-                    high.set(code.select(wide > high.get(), wide, high.get()))
+                    high.set(wide.at_least(high.get()))
         self._high = high.get()
         self._low = low.get().at_most(self._high)
         self._exchange(
