@@ -207,6 +207,14 @@ _define("dequantize", 2, _QUANTIZED, shapes.dequantize, axes.dequantize)
 _STORED = {"format": STR, "transposed": BOOL, "spec": SPEC.optional()}
 _define("weight_product", None, _LAYER | _STORED, internal=True)
 
+READS_IN_PLACE = {"weight_product": range(1, 6), "normalize": (1, 2), "attention": (1, 2)}
+"""The kernels that can be in a loop over layers, and which inputs may be a `pick` or a `row`."""
+
+# In a loop over layers. The first input is an index: into the other inputs, or into a stack.
+_define("pick", internal=True)
+_define("row", 2, shape=lambda _attrs, _index, stack: stack[1:], internal=True)
+_define("unstack", 1, outputs=None, internal=True)
+
 # Control flow, and calls out of the program.
 _SCAN = {"in": ROLES, "out": ROLES, "length": INT, "reverse": BOOL.optional(False)}
 _CALLBACK = {"index": INT, "name": STR.optional("a hook"), "observes": BOOL.optional(True)}

@@ -107,8 +107,8 @@ class Code:
         self._entry = ir.IRBuilder(self.function.append_basic_block())
         self.builder = ir.IRBuilder(self.function.append_basic_block())
 
-    def end(self) -> Raw:
-        self.leave()
+    def end(self, result: Int | int = 0) -> Raw:
+        self.leave(result)
         self._entry.branch(self.function.blocks[1])
         return self.function
 

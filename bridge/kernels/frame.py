@@ -4,7 +4,8 @@ The numbers are the positions of 64-bit fields in the structs of XLA's `ffi/api/
 those of the version that a handler declares, which a later XLA either keeps or refuses.
 """
 
-from bridge.kernels.code import I32, Code, Int, Raw
+from bridge.kernels.code import I32, I64, Code, Int, Raw
+from bridge.kernels.views import Source
 
 _API_VERSION = (0, 3)
 
@@ -14,11 +15,17 @@ _METADATA_VERSION = 3
 _BUFFER_DATA, _ARRAY_DATA = 3, 2
 _ASKS_FOR_METADATA = 1
 
+_SIZES, _SOURCES = 0, 1
+"""The attributes, which are arrays. XLA sorts them by name."""
+
+_SOURCE_WORDS = len(Source._fields)
+
 
 class Frame:
     """Begins a handler, which `code` goes on with. Buffers are dense and row-major."""
 
     def __init__(self, module: Raw, name: str) -> None:
+        self._finder = _write_finder(module)
         self.code = code = Code(module, name, 1)
         [self._frame] = code.args
         extension = code.word(self._frame, _FRAME_EXTENSION)
@@ -30,16 +37,33 @@ class Frame:
                     code.store(version + 4 * index, I32(number))
                 code.leave()
 
-    def argument(self, index: int) -> Int:
-        return self._address(_FRAME_ARGUMENTS, index, _BUFFER_DATA)
+    def argument(self, position: int) -> Int:
+        """The address of an operand, which its `Source` leads to."""
+        source = self._address(_FRAME_ATTRIBUTES, _SOURCES, _ARRAY_DATA)
+        buffers = self.code.word(self._frame, _FRAME_ARGUMENTS)
+        found: Int = self.code.call(self._finder, buffers, source + 8 * _SOURCE_WORDS * position)
+        return found
 
     def result(self, index: int) -> Int:
         return self._address(_FRAME_RESULTS, index, _BUFFER_DATA)
 
-    def attribute(self, index: int = 0) -> Int:
-        """The elements of an attribute that is an array. XLA sorts attributes by name."""
-        return self._address(_FRAME_ATTRIBUTES, index, _ARRAY_DATA)
+    def sizes(self) -> Int:
+        return self._address(_FRAME_ATTRIBUTES, _SIZES, _ARRAY_DATA)
 
     def _address(self, table: int, index: int, field: int) -> Int:
         word = self.code.word
         return word(word(word(self._frame, table), index), field)
+
+
+def _write_finder(module: Raw) -> Raw:
+    code = Code(module, "find_operand", 2)
+    buffers, source = code.args
+    first, chooser, buffer_step, byte_step = (code.word(source, i) for i in range(_SOURCE_WORDS))
+
+    def data(position: Int) -> Int:
+        return code.word(code.word(buffers + position * 8, 0), _BUFFER_DATA)
+
+    with code.when(chooser < 0):
+        code.leave(data(first))
+    chosen = Int(code, code.builder.sext(code.load(data(chooser), I32), I64))
+    return code.end(data(first + chosen * buffer_step) + chosen * byte_step)

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from bridge.kernels.cores import cores
+from bridge.kernels.views import Operand, Source, flattened
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +71,11 @@ def in_background() -> Iterator[None]:
         _in_background.reset(outer)
 
 
-def wait() -> None:
-    """Until no kernel is being compiled. XLA refuses a program whose kernel has failed."""
+def wait(module: bytes) -> None:
+    """For the kernels that this serialized module names. XLA refuses it if one has failed."""
     with _lock:
-        registrations = list(_registered.values())
+        pending = [(name, each) for name, each in _registered.items() if not each.done()]
+    registrations = [each for name, each in pending if name.encode() in module]
     futures.wait(registrations)
 
 
@@ -91,11 +93,12 @@ def _register(name: str, write: Callable[[Any, int], None]) -> None:
 
 
 def call(
-    name: str, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int], *operands: jax.Array
+    name: str, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int], *operands: Operand | None
 ) -> list[jax.Array]:
-    """A required kernel's results, which are f32."""
-    call, last = _caller(name, (*shapes, (1,)), tuple(map(int, sizes))), _last.get(None)
-    *results, token = call(*operands, last[0] if last else operands[0])
+    """A required kernel's results, which are f32. None is an operand that it will not read."""
+    (buffers, sources), last = flattened(operands), _last.get(None)
+    call = _caller(name, (*shapes, (1,)), tuple(map(int, sizes)), sources)
+    *results, token = call(*buffers, last[0] if last else buffers[0])
     if last is not None:
         last[:] = [token]
     return results
@@ -117,11 +120,15 @@ def in_sequence() -> Iterator[None]:
 
 @functools.lru_cache(1024)
 def _caller(
-    name: str, shapes: tuple[tuple[int, ...], ...], sizes: tuple[int, ...]
+    name: str,
+    shapes: tuple[tuple[int, ...], ...],
+    sizes: tuple[int, ...],
+    sources: tuple[Source, ...],
 ) -> Callable[..., Sequence[jax.Array]]:
     """JAX traces and lowers a jitted function once, however many layers call it."""
     call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes])
-    return jax.jit(lambda *operands: call(*operands, sizes=np.array(sizes, np.int64)))
+    tables = {"sizes": np.array(sizes, np.int64), "sources": np.array(sources, np.int64).ravel()}
+    return jax.jit(lambda *buffers: call(*buffers, **tables))
 
 
 @functools.cache

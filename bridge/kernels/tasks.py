@@ -11,7 +11,7 @@ def write_handler(module: Raw, name: str, task: Raw, arguments: int, results: in
     The job is the addresses of the arguments, of the results and of the sizes.
     """
     frame = Frame(module, name)
-    code, sizes = frame.code, frame.attribute()
+    code, sizes = frame.code, frame.sizes()
     buffers = *map(frame.argument, range(arguments)), *map(frame.result, range(results))
     code.call(pool.RUN, code.address(task), code.record(*buffers, sizes), code.word(sizes, 0))
     code.end()

@@ -22,6 +22,7 @@ from bridge.lower import (
     shapes,
     sorting,
     unary,
+    views,
     weights,
     windows,
 )
@@ -54,6 +55,7 @@ __all__ = [
     "shapes",
     "sorting",
     "unary",
+    "views",
     "weights",
     "windows",
 ]

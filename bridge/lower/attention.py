@@ -5,6 +5,7 @@ the keys, and the queries that share each.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from bridge.ir.pattern import match, number, op
 from bridge.ir.program import Node
 from bridge.kernels.attention import call
 from bridge.kernels.attention.plan import KERNELS, MOST_FEATURES, PREFIX, WIDENED
+from bridge.kernels.views import Operand, View, copied
 from bridge.lower import cudnn, custom_calls
 from bridge.lower.casting import as_bits, convert, truth
 from bridge.lower.partitioner import partitioned
@@ -146,22 +148,34 @@ def _has_kernel(context: Context, node: Node) -> bool:
     )
 
 
-def _for_kernel(args: tuple[Array, ...]) -> list[Array]:
-    types = {3: np.int32, 4: np.int32, 5: np.uint8}
-    return [convert(x, np.dtype(types.get(at, np.float32))) for at, x in enumerate(args)]
+def _for_kernel(position: int, x: Operand) -> Operand:
+    dtype = np.dtype({3: np.int32, 4: np.int32, 5: np.uint8}.get(position, np.float32))
+    return x if x.dtype == dtype else convert(copied(x), dtype)
+
+
+def _as_stored(x: Operand) -> Operand:
+    return replace(x, arrays=tuple(map(as_bits, x.arrays))) if isinstance(x, View) else as_bits(x)
+
+
+def _forward_kernel(node: Node, *operands: Operand) -> list[Array]:
+    swapped = [at for at, x in enumerate(node.inputs[:3]) if match(_SWAPPED, x) is not None]
+    is_bf16 = all(x.dtype.name == "bf16" and x.shape[3] % WIDENED == 0 for x in node.inputs[1:3])
+    given = [
+        _as_stored(x) if is_bf16 and at in (1, 2) else _for_kernel(at, x)
+        for at, x in enumerate(operands)
+    ]
+    return call.attention(node.attrs, *given, swapped=swapped)
 
 
 @rule("attention", "attention_grad", masks=True)
-def _attention(context: Context, node: Node, *args: Array) -> list[Array]:
+def _attention(context: Context, node: Node, *operands: Operand) -> list[Array]:
     is_forward = node.op == "attention"
     if _has_kernel(context, node) and is_forward:
-        swapped = [at for at, x in enumerate(node.inputs[:3]) if match(_SWAPPED, x) is not None]
-        q, k, v, *masks = _for_kernel(args)
-        if all(x.dtype.name == "bf16" and x.shape[3] % WIDENED == 0 for x in node.inputs[1:3]):
-            k, v = map(as_bits, args[1:3])
-        return call.attention(node.attrs, q, k, v, *masks, swapped=swapped)
+        return _forward_kernel(node, *operands)
     if _has_kernel(context, node):
-        return call.attention_grad(node.attrs, *_for_kernel(args))
+        given = (copied(_for_kernel(at, x)) for at, x in enumerate(operands))
+        return call.attention_grad(node.attrs, *given)
+    args = tuple(map(copied, operands))
     blocked = partial(_forward if is_forward else _backward, context, node, *args)
     return (
         blocked() if partitioned(context) else cudnn.where_it_applies(context, node, args, blocked)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from jax import lax
 
 from bridge.ir import effects
-from bridge.ir.pattern import made_by
-from bridge.ir.program import Graph, Node
+from bridge.ir.program import Graph, Node, Value
 from bridge.lower.casting import as_bits, cast, from_bits
 from bridge.lower.table import Array, Context, rule
 from bridge.target import Quirk
@@ -36,7 +35,7 @@ def _while(context: Context, node: Node, *initial: Array) -> list[Array]:
     can_end_early = effects.can_end_early(node)
     # What is updated in place is carried in the form that its update takes.
     widens = context.target.has(Quirk.WIDENS_UPDATES)
-    in_bits = [widens and made_by(value, "put_slice") is not None for value in body.results]
+    in_bits = [widens and _is_updated(value) for value in body.results]
 
     def packed(values: Sequence[Array]) -> list[Array]:
         pairs = zip(_as_outputs(node, list(values)), in_bits, strict=True)
@@ -65,6 +64,14 @@ def _while(context: Context, node: Node, *initial: Array) -> list[Array]:
     else:
         carry = lax.while_loop(lambda state: test(state)[0], step, carry)
     return unpacked(carry)
+
+
+def _is_updated(value: Value) -> bool:
+    """Whether it is the result of an update in place, or of a loop of them."""
+    node = value.producer
+    if node and node.op == "while":
+        return _is_updated(node.graphs[1].results[node.outputs.index(value)])
+    return node is not None and node.op == "put_slice"
 
 
 def _as_outputs(node: Node, arrays: list[Array]) -> list[Array]:

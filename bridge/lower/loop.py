@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from bridge.errors import BridgeError, Reason
+from bridge.ir.ops import READS_IN_PLACE
 from bridge.ir.program import Graph, Node, Program, Value
 from bridge.ir.sharding import Mesh
 from bridge.kernels import library
+from bridge.kernels.views import Operand, View, copied
 from bridge.lower.casting import cast
 from bridge.lower.table import RULES, TAKES_MASKS, Array, Destination
 from bridge.target import Target
@@ -35,7 +37,7 @@ class _Lowering:
     precision: jax.lax.Precision
     mesh: Mesh | None
     optimize: bool
-    _values: dict[Value, Array] = field(default_factory=dict)
+    _values: dict[Value, Operand] = field(default_factory=dict)
 
     @property
     def target(self) -> Target:
@@ -49,8 +51,14 @@ class _Lowering:
                     self._bind(node.outputs, self._apply(node), node.op)
         return [self._read(value) for value in graph.results]
 
-    def _apply(self, node: Node) -> Sequence[Array]:
-        inputs = [self._read(value, masks=node.op in TAKES_MASKS) for value in node.inputs]
+    def _apply(self, node: Node) -> Sequence[Operand]:
+        masks, in_place = node.op in TAKES_MASKS, READS_IN_PLACE.get(node.op, ())
+        inputs = [
+            self._values[value]
+            if position in in_place and isinstance(self._values[value], View)
+            else self._read(value, masks=masks)
+            for position, value in enumerate(node.inputs)
+        ]
         try:
             result = RULES[node.op](self, node, *inputs)
         except BridgeError:
@@ -61,15 +69,17 @@ class _Lowering:
             raise BridgeError(Reason.BAD_PROGRAM, message) from error
         return result if isinstance(result, list | tuple) else (result,)
 
-    def _bind(self, values: tuple[Value, ...], arrays: Sequence[Array], what: str) -> None:
+    def _bind(self, values: tuple[Value, ...], arrays: Sequence[Operand], what: str) -> None:
         declared = [value.type.shape for value in values]
         found = [array.shape for array in arrays]
         if declared != found:
             raise BridgeError(Reason.BAD_PROGRAM, f"{what}: declared {declared}, got {found}")
         for value, array in zip(values, arrays, strict=True):
-            mask = array.dtype == np.bool_ and value.type.dtype.name == "u8"
-            self._values[value] = array if mask else cast(array, value.type.dtype)
+            if isinstance(array, View) or (array.dtype == np.bool_ and value.dtype.name == "u8"):
+                self._values[value] = array
+            else:
+                self._values[value] = cast(array, value.dtype)
 
     def _read(self, value: Value, *, masks: bool = False) -> Array:
-        array = self._values[value]
+        array = copied(self._values[value])
         return cast(array, value.type.dtype) if array.dtype == np.bool_ and not masks else array

@@ -8,8 +8,6 @@ import numpy as np
 from jax import lax
 
 from bridge.ir.program import Node
-from bridge.kernels.normalization import call as normalization
-from bridge.lower import custom_calls
 from bridge.lower.binary import ARITHMETIC
 from bridge.lower.casting import (
     accumulator,
@@ -29,7 +27,6 @@ from bridge.target import Quirk
 
 Axes = tuple[int, ...]
 
-custom_calls.register(normalization.NAME, lambda _target: normalization.require())
 
 _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
     "add": lax.reduce_sum,
@@ -91,11 +88,6 @@ def _position_of_extreme(context: Context, node: Node, x: Array) -> Array:
     positions = lax.broadcasted_iota(index_type(x.shape[axis]), x.shape, axis)
     start = extreme(x, highest=node.op == "argmin"), extreme(positions, highest=not last)
     return lax.reshape(lax.reduce((x, positions), start, choose, (axis,))[1], node.type.shape)
-
-
-@rule("normalize")
-def _normalize(context: Context, node: Node, x: Array, scale: Array, shift: Array) -> Array:
-    return normalization.normalize(x, scale, shift, **node.attrs)
 
 
 @rule("cumulative")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from bridge.ir.program import Graph, Node
 from bridge.ir.sharding import Mesh
+from bridge.kernels.views import Operand
 from bridge.target import Target
 
 Array = jax.Array
@@ -55,7 +56,7 @@ class Context(Protocol):
         """Lower a nested graph. Arguments are cast to the types of its parameters."""
 
 
-Rule = Callable[..., Array | Sequence[Array]]
+Rule = Callable[..., Operand | Sequence[Array]]
 """`rule(context, node, *inputs)`. The loop casts what it returns to the node's output types."""
 
 RULES: dict[str, Rule] = {}

@@ -7,8 +7,9 @@ import numpy as np
 from jax import lax
 
 from bridge.ir.pattern import number
-from bridge.ir.program import Node
+from bridge.ir.program import Node, Value
 from bridge.kernels import library
+from bridge.kernels.normalization import call as normalization
 from bridge.kernels.products.call import Layer, convolution, product, require
 from bridge.kernels.products.plan import FORMATS, KERNELS, PREFIX
 from bridge.lower import custom_calls
@@ -17,6 +18,7 @@ from bridge.lower.regions import INSERTED, partition_spec
 from bridge.lower.table import Array, Context, rule
 
 custom_calls.register(PREFIX, lambda name: require(KERNELS[name]))
+custom_calls.register(normalization.NAME, lambda _name: normalization.require())
 
 
 @rule("dequantize")
@@ -42,11 +44,26 @@ def _merged(x: Array, columns: int) -> Array:
     return lax.slice_in_dim(lax.reshape(x, (*leading, outer * inner)), 0, columns, axis=-1)
 
 
+def _affine(values: Sequence[Value], scale: Array, shift: Array) -> list[Array | None]:
+    """None for a scale of ones or a shift of zeros, which XLA would compile a kernel to write."""
+    given = zip(values, (scale, shift), (1, 0), strict=True)
+    return [None if number(value) == neutral else array for value, array, neutral in given]
+
+
+@rule("normalize")
+def _normalize(context: Context, node: Node, x: Array, *affine: Array) -> Array:
+    scale, shift = _affine(node.inputs[1:], *affine)
+    return normalization.normalize(x, scale, shift, **node.attrs)
+
+
 def _layer(node: Node, arrays: Sequence[Array]) -> tuple[Sequence[Array], Layer]:
     """A node's operands, without those of what follows its product."""
     activation, joins = node.attrs["activation"], node.attrs["joins"]
     *rest, other = (*arrays, None) if joins == "none" else arrays
-    *operands, scale, shift = arrays[: len(rest)]
+    operands = arrays[: len(rest) - 2]
+    scale, shift = _affine(
+        node.inputs[len(operands) : len(rest)], *arrays[len(operands) : len(rest)]
+    )
     return operands, Layer(scale, shift, other, activation, joins)
 
 
@@ -57,12 +74,10 @@ def _weight_product(context: Context, node: Node, *arrays: Array) -> Array:
     spec = node.attrs["spec"] or ((), ())
     summed_over, made_over = spec[::-1] if transposed else spec
     made = node.type.shape[-1] // (context.mesh.axis_size(made_over) if context.mesh else 1)
-    affine = [number(value) for value in node.inputs[len(stored) + 1 :]]
-    is_bare = affine == [1, 0] and layer.activation == "none"
 
     def block(x: Array, *stored: Array) -> Array:
         shape = (made, x.shape[-1]) if transposed else (x.shape[-1], made)
-        result = product(format_, transposed, shape, x, *stored, layer=None if is_bare else layer)
+        result = product(format_, transposed, shape, x, *stored, layer=layer)
         if not summed_over:
             return result
         with jax.named_scope(INSERTED):

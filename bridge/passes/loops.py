@@ -50,17 +50,17 @@ def _carries(loop: Node) -> list[_Carry | Value]:
     return [x if s and not keep else _Carry(x) for x, s in zip(loop.inputs, same, strict=True)]
 
 
-def _keeps_types(loop: Node) -> bool:
+def keeps_types(loop: Node) -> bool:
     condition, body = loop.graphs
     sides = loop.inputs, condition.params, body.params, body.results
     types = [x.type for x in loop.outputs]
     return all([x.type for x in side] == types for side in sides)
 
 
-_LOOP = op("while", where=_keeps_types)
+_LOOP = op("while", where=keeps_types)
 
 
-def _updates(body: Graph) -> dict[int, Node]:
+def cache_updates(body: Graph) -> dict[int, Node]:
     """The carries that are caches, each with the `put_slice` that is all that reads it."""
     readers: dict[Value, list[Node]] = {param: [] for param in body.params}
     for node in body.nodes:
@@ -80,7 +80,7 @@ def _shared_caches(b: Builder, loop: Node) -> Values | None:
     """A cache that starts with repeated heads, and only gets such, keeps each head once."""
     before = _carries(loop)
     carries = list(before)
-    for index, put in _updates(loop.graphs[1]).items():
+    for index, put in cache_updates(loop.graphs[1]).items():
         copies = made_by(put.inputs[1], "repeat")
         if (
             copies
@@ -107,7 +107,7 @@ def _transposed_caches(b: Builder, loop: Node) -> Values | None:
     """A cache that each step reads only through one transpose is carried transposed."""
     body, before = loop.graphs[1], _carries(loop)
     carries = list(before)
-    updates = _updates(body)
+    updates = cache_updates(body)
     orders: dict[Value, set[object]] = {put.outputs[0]: set() for put in updates.values()}
     for node in body.nodes:
         for value in orders.keys() & node.reads:

@@ -32,6 +32,7 @@ from bridge.passes.open_regions import open_regions
 from bridge.passes.partial_sums import sums_over_devices
 from bridge.passes.recompute import recompute
 from bridge.passes.residuals import save_residuals
+from bridge.passes.rolling import roll_layers
 from bridge.passes.tokens import thread_token
 from bridge.passes.variance import check_regions
 from bridge.target import Quirk, Target
@@ -91,6 +92,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("weights", weights.read_as_stored),
     Pass("open_regions", open_regions, required=True),
     Pass("recompute", recompute, required=True),
+    Pass("rolling", roll_layers),
     Pass("tokens", thread_token, required=True),
 )
 

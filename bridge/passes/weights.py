@@ -21,7 +21,7 @@ _RULES = Rules()
 
 _F32 = DTYPES["f32"]
 
-_LEAST_ELEMENTS = 1 << 16
+LEAST_ELEMENTS = 1 << 16
 """A smaller matrix stays in the processor's cache, where XLA's products are as quick."""
 
 _FEW_VECTORS = 64
@@ -83,7 +83,7 @@ def _is_worth_a_kernel(weight: _Weight, vectors: int, in_order: bool) -> bool:
     """`in_order` says that neither the other operand nor the result has to be transposed."""
     if FORMATS[weight.format].scaled:
         return True
-    is_large = math.prod(weight.shape) >= _LEAST_ELEMENTS and min(weight.shape) >= GROUP
+    is_large = math.prod(weight.shape) >= LEAST_ELEMENTS and min(weight.shape) >= GROUP
     return is_large and (vectors <= _FEW_VECTORS or in_order)
 
 

@@ -13,7 +13,7 @@ from bridge.fields import Fields
 from bridge.ir.sharding import Sharding, decode_layout
 from bridge.ir.types import TensorType
 from bridge.requests.table import Reply, Request, handles
-from bridge.runtime import transfer
+from bridge.runtime import transfer, warm_up
 from bridge.runtime.group import mirror, turns
 from bridge.storage import checkpoints, progress, views, weights, weights_writer
 from bridge.storage.folders import Bucket, Disk, Folder
@@ -123,7 +123,7 @@ def _restore(request: Request) -> None:
         identity=fields.optional("identity", int),
         report=_report(request),
     )
-    request.client.buffers.store(fields.get("out", int), arrays)
+    _store(request, arrays)
 
 
 @handles("check_checkpoint")
@@ -174,7 +174,11 @@ def _load_views(request: Request) -> None:
 
 
 def _load(request: Request, loads: list[weights.Load]) -> None:
-    arrays = weights.load(loads, _report(request))
+    _store(request, weights.load(loads, _report(request)))
+
+
+def _store(request: Request, arrays: list[jax.Array]) -> None:
+    warm_up.anticipate(request.client.platform.target, arrays)
     request.client.buffers.store(request.fields.get("out", int), arrays)
 
 

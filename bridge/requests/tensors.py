@@ -10,7 +10,7 @@ from bridge.errors import BridgeError, Reason
 from bridge.ir.sharding import Sharding, decode_layout
 from bridge.ir.types import TensorType
 from bridge.requests.table import Later, Reply, Request, handles
-from bridge.runtime import download, transfer
+from bridge.runtime import download, transfer, warm_up
 from bridge.target import Quirk
 from bridge.wire import Channel
 
@@ -35,6 +35,7 @@ def _source(request: Request) -> jax.Array:
 
 
 def _store(request: Request, *arrays: jax.Array) -> None:
+    warm_up.anticipate(request.client.platform.target, arrays)
     request.client.buffers.store(request.fields.get("out", int), arrays)
 
 

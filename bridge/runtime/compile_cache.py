@@ -145,7 +145,7 @@ class CompileCache:
     def _load(self, name: str, devices: Sequence[jax.Device]) -> jax.stages.Compiled | None:
         if (data := self._files.get(name)) is None:
             return None
-        library.wait()
+        library.wait(data)
         try:
             executable, inputs, outputs = pickle.loads(data)
             compiled: jax.stages.Compiled = deserialize_and_load(

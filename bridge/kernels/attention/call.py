@@ -14,6 +14,7 @@ from bridge.ir.attention import skip_threshold
 from bridge.ir.attributes import Attrs
 from bridge.kernels import library
 from bridge.kernels.attention.plan import FEATURE_GROUP, FEW_ROWS, ROWS, AttentionKernel, Sizes
+from bridge.kernels.views import Operand, copied
 
 
 def require(kernel: AttentionKernel) -> None:
@@ -23,7 +24,7 @@ def require(kernel: AttentionKernel) -> None:
     library.require(kernel.name, lambda module, lanes: write(module, kernel, lanes))
 
 
-def attention(attrs: Attrs, *inputs: jax.Array, swapped: Collection[int] = ()) -> list[jax.Array]:
+def attention(attrs: Attrs, *inputs: Operand, swapped: Collection[int] = ()) -> list[jax.Array]:
     """Takes and gives what the op does.
 
     The inputs in `swapped` are read with positions before heads, which undoes their transposes.
@@ -56,7 +57,7 @@ def _padded(x: jax.Array) -> jax.Array:
     return lax.pad(x, np.float32(0), [*[(0, 0, 0)] * 3, (0, -x.shape[3] % FEATURE_GROUP, 0)])
 
 
-def _is_dense(inputs: Sequence[jax.Array], axes: tuple[int, ...]) -> bool:
+def _is_dense(inputs: Sequence[Operand], axes: tuple[int, ...]) -> bool:
     return any(x.shape[axis] > 1 for x in inputs[5:7] for axis in axes)
 
 
@@ -64,7 +65,7 @@ def _call(
     kernel: AttentionKernel,
     attrs: Attrs,
     tasks: int,
-    inputs: Sequence[jax.Array],
+    inputs: Sequence[Operand],
     shapes: Sequence[tuple[int, ...]],
     swapped: Collection[int] = (),
 ) -> list[jax.Array]:
@@ -77,7 +78,7 @@ def _call(
     operands, strides = [], []
     for position, x in enumerate(inputs):
         order = (0, 2, 1, 3) if position in swapped else (0, 1, 2, 3)
-        operands.append(x := lax.transpose(x, order))
+        operands.append(x := lax.transpose(copied(x), order) if position in swapped else x)
         strides += [
             x.dtype.itemsize * math.prod(x.shape[axis + 1 :]) * (x.shape[axis] > 1)
             for axis in order

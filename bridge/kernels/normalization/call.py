@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from bridge.kernels import library
+from bridge.kernels.views import Operand
 
 NAME = "nx_bridge_normalization"
 
@@ -19,11 +20,12 @@ def require() -> None:
 
 
 def normalize(
-    x: jax.Array, scale: jax.Array, shift: jax.Array, *, epsilon: float, centred: bool
+    x: jax.Array, scale: Operand | None, shift: Operand | None, *, epsilon: float, centred: bool
 ) -> jax.Array:
     require()
     rows, features = math.prod(x.shape[:-1]), x.shape[-1]
     block = -(-_TASK_ELEMENTS // features)
     numbers = np.array([epsilon, features], np.float32).view(np.int32)
-    sizes = -(-rows // block), block, rows, features, centred, *numbers
+    given = scale is not None, shift is not None
+    sizes = -(-rows // block), block, rows, features, centred, *numbers, *given
     return library.call(NAME, [x.shape], sizes, x, scale, shift)[0]

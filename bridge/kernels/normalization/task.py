@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from bridge.kernels.affine import Affine
 from bridge.kernels.code import Code, Int, Raw, Variable
 from bridge.kernels.floats import Floats
 from bridge.kernels.tasks import write_handler
@@ -17,6 +18,7 @@ def write(module: Raw, name: str, lanes: int) -> None:
     wide, stride = 4 * lanes, features * 4
     whole = features // wide * (wide * 4)
     spans = (0, whole, wide), (whole, stride, 1)
+    affine = Affine(code, (scale, shift), [code.word(sizes, at) for at in (7, 8)], wide)
 
     def spread(number: Floats, width: int) -> Floats:
         return Floats(code, code.shuffle(number.raw, number.raw, [0] * width))
@@ -43,6 +45,5 @@ def write(module: Raw, name: str, lanes: int) -> None:
         for start, stop, width in spans:
             with code.loop(start, stop, width * 4) as at:
                 normal = deviation(at, width) * spread(factor, width)
-                affine = (Floats.load(each + at, width) for each in (scale, shift))
-                normal.multiply_add(*affine).store(target + at)
+                affine.apply(normal, at).store(target + at)
     write_handler(module, name, code.end(), 3, 1)

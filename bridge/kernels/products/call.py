@@ -20,6 +20,7 @@ from bridge.kernels.products.plan import (
     Tiles,
     Windows,
 )
+from bridge.kernels.views import Operand
 
 _LEAST_CHANNELS, _LEAST_TILES = 32, 16
 """With fewer, Winograd's transforms cost more than they save."""
@@ -31,11 +32,14 @@ _NO_TILES = Tiles(0, 0, 0, 0, 0, 0, 0)
 class Layer(NamedTuple):
     """What follows a product, whose columns must then be whole groups. See `plan.JOINS`."""
 
-    scale: jax.Array
-    shift: jax.Array
-    other: jax.Array | None = None
+    scale: Operand | None = None
+    shift: Operand | None = None
+    other: Operand | None = None
     activation: str = "none"
     joins: str = "none"
+
+
+_BARE = Layer()
 
 
 def require(kernel: Kernel) -> None:
@@ -49,8 +53,8 @@ def product(
     transposed: bool,
     shape: tuple[int, ...],
     x: jax.Array,
-    *stored: jax.Array,
-    layer: Layer | None = None,
+    *stored: Operand,
+    layer: Layer = _BARE,
 ) -> jax.Array:
     """`x @ w` or `x @ w.T`, for an f32 `x` and a matrix `w` of this shape that is `stored` so."""
     (*leading, summed), made = x.shape, shape[0 if transposed else 1]
@@ -96,8 +100,8 @@ def _call(
     kernel: Kernel,
     shape: tuple[int, ...],
     x: jax.Array,
-    stored: Sequence[jax.Array],
-    layer: Layer | None,
+    stored: Sequence[Operand],
+    layer: Layer,
     out: tuple[int, ...],
     windows: Windows[int],
     tiles: Tiles[int] = _NO_TILES,
@@ -107,9 +111,11 @@ def _call(
     scratch = (sizes.parts - 1) * math.prod(out)
     if kernel.method is Method.WINOGRAD:
         scratch = max(scratch, _LINE_FLOATS + tiles.shared * 16 * (shape[0] // 9 + 1) * shape[1])
-    # `x` stands in for the operands that the kernel will not read.
-    scale, shift, other, activation, joins = layer or Layer(x, x)
-    finish = Finish(layer is not None, plan.ACTIVATIONS.index(activation), plan.JOINS.index(joins))
-    operands = x, stored[0], stored[-1], scale, shift, x if other is None else other
+    optional = layer.scale, layer.shift, layer.other
+    scaled, shifted, is_joined = (each is not None for each in optional)
+    is_wanted = scaled or shifted or is_joined or layer.activation != "none"
+    kinds = plan.ACTIVATIONS.index(layer.activation), plan.JOINS.index(layer.joins)
+    finish = Finish(is_wanted, scaled, shifted, *kinds)
+    operands = x, stored[0], stored[-1], *optional
     table = (*sizes, *finish, *windows, *tiles)
     return library.call(kernel.name, (out, (scratch,)), table, *operands)[0]

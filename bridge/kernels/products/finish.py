@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from bridge.kernels.affine import Affine
 from bridge.kernels.code import Code, Raw, Variable
 from bridge.kernels.floats import Floats
 from bridge.kernels.products.operands import Operands
@@ -20,6 +21,8 @@ def write(module: Raw, kernel: Kernel, lanes: int) -> Raw:
     operands = Operands(code, kernel, job)
     # Two vectors at a time, so that one's long chain of steps overlaps the other's.
     finish, width = operands.finish, 2 * lanes
+    addresses, given = (operands.factors, operands.shifts), (finish.scaled, finish.shifted)
+    affine = Affine(code, addresses, given, width)
     for number, name in enumerate(ACTIVATIONS):
         with (
             code.when(finish.activation.equals(number)),
@@ -27,8 +30,7 @@ def write(module: Raw, kernel: Kernel, lanes: int) -> Raw:
             code.loop(left * 4, right * 4, 4 * width) as column,
         ):
             at = row * operands.out_stride + column
-            affine = (Floats.load(x + column, width) for x in (operands.factors, operands.shifts))
-            y = Variable(code, Floats.load(operands.out + at, width).multiply_add(*affine).raw)
+            y = Variable(code, affine.apply(Floats.load(operands.out + at, width), column).raw)
             with code.when(finish.joins.equals(JOINS.index("add"))):
                 y.set((Floats.load(operands.other + at, width) + Floats(code, y.get())).raw)
             y.set(_FUNCTIONS[name](Floats(code, y.get())).raw)

@@ -12,7 +12,7 @@ def write(module: Raw, kernel: Kernel, lanes: int) -> None:
     """`lanes` is how many floats a vector register holds."""
     finishing, frame = finish.write(module, kernel, lanes), Frame(module, kernel.name)
     code, buffers = frame.code, (*map(frame.argument, range(6)), *map(frame.result, range(2)))
-    job = code.record(*buffers, frame.attribute())
+    job = code.record(*buffers, frame.sizes())
     operands = Operands(code, kernel, job)
     sizes, streams = operands.sizes, kernel.method is Method.STREAMED
     if kernel.method is Method.WINOGRAD:

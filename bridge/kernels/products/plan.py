@@ -123,6 +123,8 @@ class Sizes(NamedTuple, Generic[N]):
 
 class Finish(NamedTuple, Generic[N]):
     wanted: N
+    scaled: N
+    shifted: N
     activation: N
     joins: N
 

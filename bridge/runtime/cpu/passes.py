@@ -39,7 +39,7 @@ def register(target: Target, devices: int) -> None:
         for each in wanted:
             module = each.run(module) or module
         # Our kernels compile beside XLA's passes, and it looks for them next.
-        library.wait()
+        library.wait(module)
         return None if module is scheduled else module
 
     if wanted or kernels.run_on(target):

@@ -1,0 +1,70 @@
+"""Operands that a kernel finds by an index when it runs, so that nothing is copied."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class View:
+    """One of `arrays`, or one row of the only one if it is `stacked`. `index` is s32, in range."""
+
+    index: jax.Array
+    arrays: tuple[jax.Array, ...]
+    stacked: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.arrays[0].shape[self.stacked :]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.arrays[0].dtype
+
+
+Operand = jax.Array | View
+
+
+def copied(x: Operand) -> jax.Array:
+    """As an array, for what is not a kernel."""
+    if not isinstance(x, View):
+        return x
+    chosen: jax.Array = (
+        lax.dynamic_index_in_dim(x.arrays[0], x.index, keepdims=False)
+        if x.stacked
+        else lax.switch(x.index, [lambda each=each: each for each in x.arrays])
+    )
+    return chosen
+
+
+class Source(NamedTuple):
+    """Where an operand is among a call's buffers. If the buffer at `chooser` holds i,
+    it is i times `buffer_step` buffers after the `first`, and i times `byte_step` into that one.
+    """
+
+    first: int
+    chooser: int = -1
+    buffer_step: int = 0
+    byte_step: int = 0
+
+
+def flattened(operands: Sequence[Operand | None]) -> tuple[list[jax.Array], tuple[Source, ...]]:
+    """A call's buffers, and the source of each operand."""
+    buffers: list[jax.Array] = []
+    sources = {id(None): Source(0)}
+    for x in operands:
+        if x is None or id(x) in sources:
+            continue
+        first = len(buffers)
+        if isinstance(x, View):
+            row = x.arrays[0].size // x.arrays[0].shape[0] * x.dtype.itemsize if x.stacked else 0
+            sources[id(x)] = Source(first, first + len(x.arrays), int(not x.stacked), row)
+            buffers += [*x.arrays, x.index]
+        else:
+            sources[id(x)] = Source(first)
+            buffers.append(x)
+    return buffers, tuple(sources[id(x)] for x in operands)
