@@ -5,7 +5,7 @@ those of the version that a handler declares, which a later XLA either keeps or 
 """
 
 from bridge.kernels.code import I32, I64, Code, Int, Raw
-from bridge.kernels.views import Source
+from bridge.kernels.sources import Source
 
 _API_VERSION = (0, 3)
 

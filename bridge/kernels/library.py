@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,27 +9,25 @@ from concurrent import futures
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from bridge.kernels import names
 from bridge.kernels.cores import cores
-from bridge.kernels.views import Operand, Source, flattened
+from bridge.kernels.sources import Source
+from bridge.kernels.views import Operand, flattened
+
+if TYPE_CHECKING:
+    from bridge.kernels.objects import Cache
 
 log = logging.getLogger(__name__)
 
 
-class Cache(Protocol):
-    def get(self, name: str) -> bytes | None: ...
-
-    def put(self, name: str, data: bytes) -> object: ...
-
-
 @dataclass(slots=True)
 class _Settings:
-    cache: Cache | None = None
+    cache: "Cache | None" = None
     spin: bool = True
 
 
@@ -42,21 +39,17 @@ _in_background = ContextVar("in_background", default=False)
 _last: ContextVar[list[jax.Array]] = ContextVar("last")
 
 
-def configure(cache: Cache | None, *, spin: bool) -> None:
+def configure(cache: "Cache | None", *, spin: bool) -> None:
     """Where machine code is kept between processes, and whether idle helpers spin-wait."""
     _settings.cache, _settings.spin = cache, spin
 
 
-def require(name: str, write: Callable[[Any, int], None]) -> None:
-    """A program that calls this kernel can be compiled or loaded once this returns.
-
-    `write(module, lanes)` adds its handler to a module, and is called only if none is cached. Its
-    code may depend only on the name, the processor and the source files of this package.
-    """
+def require(name: str) -> None:
+    """A program that calls this kernel can be compiled or loaded once this returns."""
     with _lock:
         registration = _registered.get(name)
         if registration is None or (registration.done() and registration.exception()):
-            registration = _registered[name] = _compiler.submit(_register, name, write)
+            registration = _registered[name] = _compiler.submit(_register, name)
     if not _in_background.get():
         registration.result()
 
@@ -79,13 +72,10 @@ def wait(module: bytes) -> None:
     futures.wait(registrations)
 
 
-def _register(name: str, write: Callable[[Any, int], None]) -> None:
-    from bridge.kernels import machine
-
+def _register(name: str) -> None:
     try:
         _start_pool()
-        address_of = _load(name, lambda module: write(module, machine.lanes()))
-        capsule = jax.ffi.pycapsule(ctypes.c_void_p(address_of(name)))
+        capsule = jax.ffi.pycapsule(ctypes.c_void_p(_load(name)(name)))
         jax.ffi.register_ffi_target(name, capsule, platform="cpu")
     except Exception:
         log.exception("cannot compile the kernel %s", name)
@@ -95,7 +85,8 @@ def _register(name: str, write: Callable[[Any, int], None]) -> None:
 def call(
     name: str, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int], *operands: Operand | None
 ) -> list[jax.Array]:
-    """A required kernel's results, which are f32. None is an operand that it will not read."""
+    """A kernel's results, which are f32. None is an operand that it will not read."""
+    require(name)
     (buffers, sources), last = flattened(operands), _last.get(None)
     call = _caller(name, (*shapes, (1,)), tuple(map(int, sizes)), sources)
     *results, token = call(*buffers, last[0] if last else buffers[0])
@@ -135,26 +126,12 @@ def _caller(
 def _start_pool() -> None:
     from bridge.kernels import machine, pool
 
-    address_of = _load(pool.STATE, pool.write)
+    address_of = _load(names.POOL)
     machine.export(pool.RUN, address_of(pool.RUN))
     pool.start(address_of, cores() - 1, _settings.spin)
 
 
-@functools.cache
-def _version() -> str:
-    from bridge.kernels import machine
+def _load(name: str) -> Callable[[str], int]:
+    from bridge.kernels import machine, objects
 
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(sources + machine.identity().encode()).hexdigest()
-
-
-def _load(name: str, write: Callable[[Any], None]) -> Callable[[str], int]:
-    from bridge.kernels import machine
-
-    key, cache = f"{name}-{_version()}", _settings.cache
-    data = cache.get(key) if cache else None
-    if data is None:
-        data = machine.compile_object(write)
-        if cache:
-            cache.put(key, data)
-    return machine.load_object(data)
+    return machine.load_object(objects.machine_code(name, _settings.cache))

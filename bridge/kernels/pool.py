@@ -18,7 +18,7 @@ from llvmlite import ir
 
 from bridge.kernels.code import I32, I64, LINE, Code, Int, Raw, Variable, raw
 
-RUN, HELP, STATE = "nx_bridge_pool_run", "nx_bridge_pool_help", "nx_bridge_pool"
+RUN, HELP, STATE = "nx_bridge_pool_run", "nx_bridge_pool_help", "nx_bridge_pool_state"
 
 # The state's fields, each in a cache line of its own.
 _TAKEN, _JOBS, _DONE, _JOB, _ASLEEP, _PIPE, _SHARES, _CORE, _LEFT = range(0, 9 * LINE, LINE)

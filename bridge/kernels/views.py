@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+
+from bridge.kernels.sources import Source
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,17 +41,6 @@ def copied(x: Operand) -> jax.Array:
         else lax.switch(x.index, [lambda each=each: each for each in x.arrays])
     )
     return chosen
-
-
-class Source(NamedTuple):
-    """Where an operand is among a call's buffers. If the buffer at `chooser` holds i,
-    it is i times `buffer_step` buffers after the `first`, and i times `byte_step` into that one.
-    """
-
-    first: int
-    chooser: int = -1
-    buffer_step: int = 0
-    byte_step: int = 0
 
 
 def flattened(operands: Sequence[Operand | None]) -> tuple[list[jax.Array], tuple[Source, ...]]:

@@ -18,9 +18,9 @@ from bridge.ir.attention import KEYS, QUERIES, is_one_block, skip_threshold
 from bridge.ir.pattern import match, number, op
 from bridge.ir.program import Node
 from bridge.kernels.attention import call
-from bridge.kernels.attention.plan import KERNELS, MOST_FEATURES, PREFIX, WIDENED
+from bridge.kernels.attention.plan import MOST_FEATURES, WIDENED
 from bridge.kernels.views import Operand, View, copied
-from bridge.lower import cudnn, custom_calls
+from bridge.lower import cudnn
 from bridge.lower.casting import as_bits, convert, truth
 from bridge.lower.partitioner import partitioned
 from bridge.lower.table import Array, Context, rule
@@ -28,8 +28,6 @@ from bridge.lower.table import Array, Context, rule
 _ROWS, _COLUMNS = 3, 4
 
 _SWAPPED = op("transpose", attrs={"axes": (0, 2, 1, 3)})
-
-custom_calls.register(PREFIX, lambda target: call.require(KERNELS[target]))
 
 
 class _Attention:

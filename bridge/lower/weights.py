@@ -10,15 +10,11 @@ from bridge.ir.pattern import number
 from bridge.ir.program import Node, Value
 from bridge.kernels import library
 from bridge.kernels.normalization import call as normalization
-from bridge.kernels.products.call import Layer, convolution, product, require
-from bridge.kernels.products.plan import FORMATS, KERNELS, PREFIX
-from bridge.lower import custom_calls
+from bridge.kernels.products.call import Layer, convolution, product
+from bridge.kernels.products.plan import FORMATS
 from bridge.lower.casting import convert
 from bridge.lower.regions import INSERTED, partition_spec
 from bridge.lower.table import Array, Context, rule
-
-custom_calls.register(PREFIX, lambda name: require(KERNELS[name]))
-custom_calls.register(normalization.NAME, lambda _name: normalization.require())
 
 
 @rule("dequantize")

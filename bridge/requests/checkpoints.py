@@ -178,7 +178,7 @@ def _load(request: Request, loads: list[weights.Load]) -> None:
 
 
 def _store(request: Request, arrays: list[jax.Array]) -> None:
-    warm_up.anticipate(request.client.platform.target, arrays)
+    warm_up.anticipate(request.client.platform, arrays)
     request.client.buffers.store(request.fields.get("out", int), arrays)
 
 

@@ -35,7 +35,7 @@ def _source(request: Request) -> jax.Array:
 
 
 def _store(request: Request, *arrays: jax.Array) -> None:
-    warm_up.anticipate(request.client.platform.target, arrays)
+    warm_up.anticipate(request.client.platform, arrays)
     request.client.buffers.store(request.fields.get("out", int), arrays)
 
 

@@ -17,7 +17,7 @@ class DiskCache:
     """Files are replaced in one step, so readers need no lock. The least recently used go first."""
 
     def __init__(self, folder: Path, capacity: int = 1 << 30) -> None:
-        self._folder = folder
+        self.folder = folder
         self._capacity = capacity
 
     @classmethod
@@ -37,7 +37,7 @@ class DiskCache:
         return cls(folder)
 
     def get(self, name: str) -> bytes | None:
-        path = self._folder / name
+        path = self.folder / name
         try:
             stored = path.read_bytes()
             if not stored.startswith(_HEADER):
@@ -53,13 +53,13 @@ class DiskCache:
         if len(stored) > self._capacity:
             return False
         # One that a killed process leaves behind is evicted like any other file.
-        partial = self._folder / f"{secrets.token_hex(8)}.partial"
+        partial = self.folder / f"{secrets.token_hex(8)}.partial"
         try:
             self._evict(self._capacity - len(stored))
             partial.write_bytes(stored)
-            partial.replace(self._folder / name)
+            partial.replace(self.folder / name)
         except OSError as error:
-            log.warning("cannot cache an executable in %s: %s", self._folder, error)
+            log.warning("cannot cache an executable in %s: %s", self.folder, error)
             with contextlib.suppress(OSError):
                 partial.unlink()
             return False
@@ -67,7 +67,7 @@ class DiskCache:
 
     def _evict(self, room: int) -> None:
         files = []
-        for path in self._folder.iterdir():
+        for path in self.folder.iterdir():
             # Another process may be evicting too.
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()

@@ -16,6 +16,7 @@ from bridge.ir.types import TensorType
 from bridge.lower import Destination
 from bridge.runtime import callbacks
 from bridge.runtime.compile_cache import CompileCache
+from bridge.runtime.disk_cache import DiskCache
 from bridge.runtime.launcher import Launcher
 from bridge.runtime.plugin import Abilities, holds, probe
 from bridge.runtime.settings import PLATFORMS
@@ -30,6 +31,8 @@ class Platform:
         self.name = name
         self.devices = devices
         self.disk_cache: CompileCache | None = None
+        self.files: DiskCache | None = None
+        """Where executables and kernels are kept."""
         self.awaits_kernels = False
         """Whether XLA's pipeline waits for kernels that are compiled in the background."""
         local = next(d for d in devices if d.process_index == d.client.process_index())

@@ -55,7 +55,8 @@ def _start_platform(settings: Settings) -> Platform:
         )
     # JAX's own, which a user's variable may turn on, does not know of our passes.
     jax.config.update("jax_enable_compilation_cache", False)
-    if files := DiskCache.open(cache_dir() / "executables.2"):
+    platform.files = files = DiskCache.open(cache_dir() / "executables.2")
+    if files:
         platform.disk_cache = CompileCache(files, platform.target, devices)
     library.configure(files, spin=is_tuned())
     return platform

@@ -1,23 +1,30 @@
 """Gets the usual CPU kernels ready while a model's weights are still arriving.
 
-They take about as long to compile as a model does, and depend on nothing but the weights' types.
+They take longer to compile than a model does, and depend on nothing but the weights' types.
 """
 
-import contextlib
 import functools
+import logging
+import os
+import subprocess
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import jax
 
+import bridge
 from bridge import kernels
 from bridge.ir.types import DTYPES
+from bridge.kernels import library, names
 from bridge.kernels.attention.plan import AttentionKernel
-from bridge.kernels.normalization import call as normalization
 from bridge.kernels.products.plan import FORMATS, Kernel, Method
-from bridge.lower import custom_calls
 from bridge.passes.weights import LEAST_ELEMENTS
-from bridge.target import Target
+from bridge.runtime.disk_cache import DiskCache
+from bridge.runtime.platform import Platform
+
+log = logging.getLogger(__name__)
 
 _SHAPES_OF_A_MODEL = 3
 """Large matrices of so many shapes are taken for a model. A data set has fewer."""
@@ -25,32 +32,54 @@ _SHAPES_OF_A_MODEL = 3
 _FORMATS = {DTYPES[name].storage: name for name in ("f32", "bf16")}
 
 _shapes: set[tuple[int, ...]] = set()
+_one_at_a_time = threading.Lock()
 
 
-def anticipate(target: Target, arrived: Iterable[jax.Array]) -> None:
+def anticipate(platform: Platform, arrived: Iterable[jax.Array]) -> None:
     for x in arrived:
         if x.ndim == 2 and x.size >= LEAST_ELEMENTS and x.dtype in _FORMATS:
             if len(_shapes) < _SHAPES_OF_A_MODEL:
                 _shapes.add(x.shape)
-            if len(_shapes) >= _SHAPES_OF_A_MODEL and kernels.run_on(target):
-                _start(_FORMATS[x.dtype])
+            if len(_shapes) >= _SHAPES_OF_A_MODEL and kernels.run_on(platform.target):
+                _start(platform.files, _FORMATS[x.dtype])
 
 
 @functools.cache
-def _start(format_: str) -> None:
+def _start(files: DiskCache | None, format_: str) -> None:
     attention = [AttentionKernel(False, False, narrow).name for narrow in (False, True)]
     ways = (False, Method.PACKED), (False, Method.STREAMED), (True, Method.STREAMED)
     # Narrow weights are often widened once they are here.
     products = [Kernel(FORMATS[name], *way).name for name in ("f32", format_) for way in ways]
-    names = [normalization.NAME, *attention, *products]
-    threading.Thread(target=_require, args=[names], name="anticipated_kernels", daemon=True).start()
+    wanted = [names.NORMALIZATION, *attention, *products]
+    if files:
+        threading.Thread(
+            target=_get_ready, args=(files, wanted), name="warm_up", daemon=True
+        ).start()
 
 
-def _require(names: Iterable[str]) -> None:
-    """One at a time, so that a kernel that a program needs now waits for at most one of them."""
-    # A failure has been logged, and is reported again to the program that needs the kernel.
-    with contextlib.suppress(Exception):
-        for name in names:
-            loader = custom_calls.loader(name)
-            assert loader
-            loader(name)
+def _get_ready(files: DiskCache, wanted: Sequence[str]) -> None:
+    """In this process, writing their IR would keep the interpreter from serving requests."""
+    from bridge.kernels import objects
+
+    with _one_at_a_time:
+        if missing := [name for name in (names.POOL, *wanted) if not objects.cached(name, files)]:
+            _compile_elsewhere(files.folder, missing)
+        with library.in_background():
+            for name in wanted:
+                if objects.cached(name, files):
+                    library.require(name)
+
+
+def _compile_elsewhere(folder: Path, missing: Sequence[str]) -> None:
+    """Nothing waits for it: a program compiles whatever it needs and does not find."""
+    paths = [str(Path(bridge.__file__).parent.parent), os.environ.get("PYTHONPATH")]
+    try:
+        subprocess.run(
+            [sys.executable, "-P", "-m", "bridge.runtime.precompile", folder, *missing],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=True,
+        )
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.info("cannot compile kernels ahead of their use: %s", error)

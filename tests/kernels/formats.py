@@ -1,9 +1,16 @@
-"""Random weights in each format, made with NumPy."""
+"""What the tests of products share: random weights in each format, and kernels of their own."""
 
 import ml_dtypes
 import numpy as np
 
+from bridge.kernels.products import plan
 from bridge.kernels.products.plan import GROUP
+
+
+def rename_kernels(monkeypatch, prefix):
+    """XLA keeps the first kernel that it gets under a name."""
+    monkeypatch.setattr(plan, "PREFIX", prefix)
+    monkeypatch.setattr(plan, "KERNELS", {kernel.name: kernel for kernel in plan.KERNELS.values()})
 
 
 def weights(format_, shape, random):

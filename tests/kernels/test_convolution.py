@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from bridge.kernels import library, machine
 from bridge.kernels.products import plan
 from bridge.kernels.products.call import Layer, convolution
+from tests.kernels.formats import rename_kernels
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_random_shapes_and_paddings_on_any_processor(other_width, monkeypatch):
     if other_width:
         lanes = 24 - machine.lanes()
         monkeypatch.setattr(machine, "lanes", lambda: lanes)
-        monkeypatch.setattr(plan, "PREFIX", "other_convolution_")
+        rename_kernels(monkeypatch, "other_convolution_")
         monkeypatch.setattr(library._settings, "cache", None)
     rng = np.random.default_rng(int(other_width))
     for _ in range(30):

@@ -13,7 +13,7 @@ from bridge.kernels.products import plan
 from bridge.kernels.products.call import Layer, product
 from bridge.kernels.products.plan import FORMATS, KERNELS
 from bridge.runtime.disk_cache import DiskCache
-from tests.kernels.formats import weights
+from tests.kernels.formats import rename_kernels, weights
 
 
 def check(format_, transposed, cases):
@@ -81,13 +81,13 @@ def test_the_kernels_of_another_register_width_and_many_cores(transposed, monkey
     other = 24 - machine.lanes()
     monkeypatch.setattr(machine, "lanes", lambda: other)
     monkeypatch.setattr(plan, "cores", lambda: 13)
-    monkeypatch.setattr(plan, "PREFIX", "other_width_")
+    rename_kernels(monkeypatch, "other_width_")
     monkeypatch.setattr(library._settings, "cache", None)
     check(FORMATS["scaled_s8"], transposed, STREAMED[-2:] + PACKED[1:4])
 
 
 def test_machine_code_is_taken_from_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "PREFIX", "cached_")
+    rename_kernels(monkeypatch, "cached_")
     monkeypatch.setattr(library._settings, "cache", DiskCache(tmp_path))
     check(FORMATS["bf16"], True, STREAMED[1:2])
     monkeypatch.setattr(library, "_registered", {})

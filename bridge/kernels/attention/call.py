@@ -17,13 +17,6 @@ from bridge.kernels.attention.plan import FEATURE_GROUP, FEW_ROWS, ROWS, Attenti
 from bridge.kernels.views import Operand, copied
 
 
-def require(kernel: AttentionKernel) -> None:
-    from bridge.kernels.attention import backward, forward
-
-    write = backward.write if kernel.backward else forward.write
-    library.require(kernel.name, lambda module, lanes: write(module, kernel, lanes))
-
-
 def attention(attrs: Attrs, *inputs: Operand, swapped: Collection[int] = ()) -> list[jax.Array]:
     """Takes and gives what the op does.
 
@@ -69,7 +62,6 @@ def _call(
     shapes: Sequence[tuple[int, ...]],
     swapped: Collection[int] = (),
 ) -> list[jax.Array]:
-    require(kernel)
     (_, heads, queries, features), (_, groups, keys, values) = inputs[0].shape, inputs[2].shape
     numbers = attrs["scale"], attrs["fill"], skip_threshold(attrs) or math.inf
     flags = attrs["masked_scores"], attrs["masked_bias"]

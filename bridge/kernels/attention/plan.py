@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-PREFIX = "nx_bridge_attention"
+from bridge.kernels.names import PREFIX
 
 ROWS = KEYS = 96
 """The queries and the keys of a block."""
@@ -36,7 +36,7 @@ class AttentionKernel:
     @property
     def name(self) -> str:
         flags = (flag for flag in ("backward", "dense", "narrow") if getattr(self, flag))
-        return "_".join([PREFIX, *flags])
+        return "_".join([f"{PREFIX}attention", *flags])
 
 
 KERNELS = {

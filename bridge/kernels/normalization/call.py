@@ -5,27 +5,18 @@ import math
 import jax
 import numpy as np
 
-from bridge.kernels import library
+from bridge.kernels import library, names
 from bridge.kernels.views import Operand
 
-NAME = "nx_bridge_normalization"
-
 _TASK_ELEMENTS = 1 << 15
-
-
-def require() -> None:
-    from bridge.kernels.normalization import task
-
-    library.require(NAME, lambda module, lanes: task.write(module, NAME, lanes))
 
 
 def normalize(
     x: jax.Array, scale: Operand | None, shift: Operand | None, *, epsilon: float, centred: bool
 ) -> jax.Array:
-    require()
     rows, features = math.prod(x.shape[:-1]), x.shape[-1]
     block = -(-_TASK_ELEMENTS // features)
     numbers = np.array([epsilon, features], np.float32).view(np.int32)
     given = scale is not None, shift is not None
     sizes = -(-rows // block), block, rows, features, centred, *numbers, *given
-    return library.call(NAME, [x.shape], sizes, x, scale, shift)[0]
+    return library.call(names.NORMALIZATION, [x.shape], sizes, x, scale, shift)[0]

@@ -42,12 +42,6 @@ class Layer(NamedTuple):
 _BARE = Layer()
 
 
-def require(kernel: Kernel) -> None:
-    from bridge.kernels.products import handler
-
-    library.require(kernel.name, lambda module, lanes: handler.write(module, kernel, lanes))
-
-
 def product(
     format_: Format,
     transposed: bool,
@@ -106,7 +100,6 @@ def _call(
     windows: Windows[int],
     tiles: Tiles[int] = _NO_TILES,
 ) -> jax.Array:
-    require(kernel)
     sizes = plan.plan(kernel, math.prod(out[:-1]), *shape)
     scratch = (sizes.parts - 1) * math.prod(out)
     if kernel.method is Method.WINOGRAD:

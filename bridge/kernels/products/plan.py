@@ -6,8 +6,7 @@ from enum import StrEnum, auto
 from typing import Generic, NamedTuple, TypeVar
 
 from bridge.kernels.cores import cores
-
-PREFIX = "nx_bridge_product_"
+from bridge.kernels.names import PREFIX
 
 GROUP = 32
 """Kernels read a row of weights so many at a time. In a quantized tensor they share a scale."""
@@ -83,7 +82,8 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return f"{PREFIX}{self.method}_{self.format.name}_{'nt' if self.transposed else 'nn'}"
+        layout = "nt" if self.transposed else "nn"
+        return f"{PREFIX}product_{self.method}_{self.format.name}_{layout}"
 
 
 WINOGRAD = Kernel(FORMATS["f32"], False, Method.WINOGRAD)

@@ -7,7 +7,7 @@ defmodule NxBridge.Call.FastPath do
   alias Nx.Tensor, as: T
   alias NxBridge.Call
   alias NxBridge.Call.{Compiler, Options}
-  alias NxBridge.Common.{Cache, Captured}
+  alias NxBridge.Common.Cache
   alias NxBridge.Data.Elements
   alias NxBridge.Graph.{Trace, Tracing}
 
@@ -19,7 +19,7 @@ defmodule NxBridge.Call.FastPath do
            Options.parse!(Keyword.merge(Nx.Defn.default_options(), opts)),
          {signature, tensors} <- describe(args) do
       job = fn -> Compiler.inspect_call(fun, args, opts, fn job, _layouts -> job end) end
-      key = {identity(fun), signature, Options.key(options)}
+      key = {Cache.identity(fun), signature, Options.key(options)}
 
       {id, order} =
         Cache.get(:fast_paths, key) || Cache.put(:fast_paths, key, parameter_order(job.()))
@@ -28,22 +28,6 @@ defmodule NxBridge.Call.FastPath do
       Call.run(id, options, for(index <- order, do: elem(tensors, index)), job)
     else
       _unusual -> Nx.Defn.jit_apply(fun, args, opts)
-    end
-  end
-
-  # A model's closure holds its whole graph, which takes long to hash but no time to compare with
-  # itself. So a process remembers its last function, unless that would keep a tensor alive.
-  defp identity(fun) do
-    case Process.get(__MODULE__) do
-      {^fun, id} ->
-        id
-
-      _other ->
-        {id, plain?} =
-          Cache.fetch(:functions, fun, fn -> {make_ref(), Captured.handles(fun) == []} end)
-
-        if plain?, do: Process.put(__MODULE__, {fun, id})
-        id
     end
   end
 

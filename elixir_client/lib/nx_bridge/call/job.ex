@@ -30,9 +30,8 @@ defmodule NxBridge.Call.Job do
     options = Options.parse!(opts)
 
     # The signature can be very large, so it is looked up once and an id used from then on.
-    id =
-      options.cache &&
-        Cache.fetch(:signatures, {key, Trace.key(vars), Options.key(options)}, &make_ref/0)
+    signature = fn -> {Cache.identity(key), Trace.key(vars), Options.key(options)} end
+    id = options.cache && Cache.fetch(:signatures, signature.(), &make_ref/0)
 
     %__MODULE__{id: id, key: key, vars: vars, fun: fun, options: options}
   end

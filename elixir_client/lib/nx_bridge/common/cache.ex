@@ -36,9 +36,11 @@ defmodule NxBridge.Common.Cache do
   def start_link(_arg), do: GenServer.start_link(__MODULE__, [], name: __MODULE__)
 
   @spec get(kind(), term()) :: term() | nil
-  def get(kind, key) do
-    # Few keys hold a tensor, and only a miss pays for the search.
-    with {used, value} <- lookup(kind, key) || lookup(kind, Captured.key(key)) do
+  # Few keys hold a tensor, and only a miss pays for the search.
+  def get(kind, key), do: read(kind, key) || read(kind, Captured.key(key))
+
+  defp read(kind, key) do
+    with {used, value} <- :ets.lookup_element(table(kind), key, 2, nil) do
       :atomics.put(used, 1, :erlang.monotonic_time())
       Captured.revive(value)
     end
@@ -48,22 +50,43 @@ defmodule NxBridge.Common.Cache do
               __STACKTRACE__
   end
 
-  defp lookup(kind, key), do: :ets.lookup_element(table(kind), key, 2, nil)
-
   @spec fetch(kind(), term(), (-> value)) :: value when value: term()
   def fetch(kind, key, fun) do
-    with nil <- get(kind, key) do
-      Lock.with_lock({kind, :erlang.phash2(key, 2 ** 32)}, fn ->
-        get(kind, key) || put(kind, key, fun.())
+    with nil <- read(kind, key),
+         weak = Captured.key(key),
+         nil <- if(weak !== key, do: read(kind, weak)) do
+      Lock.with_lock({kind, :erlang.phash2(weak, 2 ** 32)}, fn ->
+        read(kind, weak) || write(kind, weak, fun.())
       end)
     end
   end
 
+  @doc """
+  A small term that stands for a function in keys.
+
+  A model's closure holds its whole graph, which takes long to hash but no time to compare with
+  itself. So a process remembers its last function, unless that would keep a tensor alive.
+  """
+  @spec identity(function()) :: reference()
+  def identity(fun) do
+    case Process.get(__MODULE__) do
+      {^fun, id} ->
+        id
+
+      _other ->
+        {id, plain?} = fetch(:functions, fun, fn -> {make_ref(), Captured.handles(fun) == []} end)
+        if plain?, do: Process.put(__MODULE__, {fun, id})
+        id
+    end
+  end
+
   @spec put(kind(), term(), value) :: value when value: term()
-  def put(kind, key, value) do
+  def put(kind, key, value), do: write(kind, Captured.key(key), value)
+
+  defp write(kind, key, value) do
     used = :atomics.new(1, [])
     :atomics.put(used, 1, :erlang.monotonic_time())
-    :ets.insert(table(kind), {Captured.key(key), {used, Captured.weaken(value)}})
+    :ets.insert(table(kind), {key, {used, Captured.weaken(value)}})
     size = Application.get_env(:nx_bridge, :cache_size, @default_size)
     if :ets.info(table(kind), :size) > size, do: evict(table(kind), div(size * 3 + 3, 4))
     value

@@ -1,0 +1,56 @@
+"""Each kernel's machine code, by its name: compiled, or read from a cache. It needs no JAX."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Protocol
+
+from bridge.kernels import machine, names, pool
+from bridge.kernels.attention import backward, forward
+from bridge.kernels.attention import plan as attention
+from bridge.kernels.code import Raw
+from bridge.kernels.normalization import task as normalization
+from bridge.kernels.products import handler
+from bridge.kernels.products import plan as products
+
+
+class Cache(Protocol):
+    def get(self, name: str) -> bytes | None: ...
+
+    def put(self, name: str, data: bytes) -> object: ...
+
+
+def cached(name: str, cache: Cache | None) -> bytes | None:
+    return cache.get(_key(name)) if cache else None
+
+
+def machine_code(name: str, cache: Cache | None) -> bytes:
+    data = cached(name, cache)
+    if data is None:
+        data = machine.compile_object(functools.partial(_write, name))
+        if cache:
+            cache.put(_key(name), data)
+    return data
+
+
+def _write(name: str, module: Raw) -> None:
+    lanes = machine.lanes()
+    if name == names.POOL:
+        pool.write(module)
+    elif name == names.NORMALIZATION:
+        normalization.write(module, name, lanes)
+    elif kernel := attention.KERNELS.get(name):
+        (backward if kernel.backward else forward).write(module, kernel, lanes)
+    else:
+        handler.write(module, products.KERNELS[name], lanes)
+
+
+def _key(name: str) -> str:
+    return f"{name}-{_version()}"
+
+
+@functools.cache
+def _version() -> str:
+    """A kernel's code depends only on its name, the processor and this package's source."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources + machine.identity().encode()).hexdigest()
