@@ -29,7 +29,10 @@ defmodule Bench.Architectures do
     ]
 
     rewrites = NxBridge.explain(forward, [params, inputs]).rewrites
-    counts = for name <- [:attention, :weight_kernel], do: Map.get(rewrites, name, 0)
+
+    counts =
+      for name <- [:attention, :weight_kernel, :rolled_layers], do: Map.get(rewrites, name, 0)
+
     cells = for each <- differences, do: each && :io_lib.format("~.2e", [each / 1])
     IO.puts("| #{Enum.join([Path.basename(folder) | counts] ++ cells, " | ")} |")
     Enum.all?(differences, &(&1 == nil or &1 < @tolerance))
@@ -76,8 +79,8 @@ Logger.configure(level: :error)
 Nx.global_default_backend(NxBridge.Backend)
 Nx.Defn.global_default_options(compiler: NxBridge)
 
-IO.puts("| Model | Attention layers | Product kernels | Outputs | Gradient | :s8 | Tokens |")
-IO.puts(String.duplicate("|---", 7) <> "|")
+IO.puts("| Model | Attention | Products | Rolled layers | Outputs | Gradient | :s8 | Tokens |")
+IO.puts(String.duplicate("|---", 8) <> "|")
 
 agreed =
   for name <- Enum.sort(File.ls!(root)), do: Bench.Architectures.check(Path.join(root, name))

@@ -1,7 +1,8 @@
 """Checks the compiler's rewrites on many architectures, with random weights.
 
-The models are wide enough for our kernels, and their batches are padded and of ragged sizes. Run it
-in the peers' environment, optionally with classes' names. architectures.exs prints the table.
+The models are wide enough for our kernels and deep enough to be rolled, and their batches are padded
+and of ragged sizes. Run it in the peers' environment, optionally with classes' names.
+architectures.exs prints the table.
 """
 
 import subprocess
@@ -14,25 +15,26 @@ import transformers
 from random_models import random_model
 from safetensors.torch import load_file, save_file
 
-VOCABULARY, BATCH, LENGTH, PIXELS = 1009, 3, 77, 56
+VOCABULARY, BATCH, LENGTH, PIXELS, DEPTH = 1009, 3, 77, 56, 6
 
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SIZES = {
     "hidden_size": 288,
     "intermediate_size": 520,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": DEPTH,
     "num_attention_heads": 6,
 }
 TEXT = SIZES | TOKENS
 GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 48}
 IMAGE = SIZES | {"image_size": PIXELS, "patch_size": 7}
-GPT2 = TOKENS | {"n_embd": 288, "n_layer": 2, "n_head": 6, "n_positions": 128}
+GPT2 = TOKENS | {"n_embd": 288, "n_layer": DEPTH, "n_head": 6, "n_positions": 128}
 BART = TOKENS | {"d_model": 288, "decoder_start_token_id": 2}
 for side in ("encoder", "decoder"):
-    BART |= {f"{side}_layers": 2, f"{side}_attention_heads": 6, f"{side}_ffn_dim": 520}
-T5 = {"vocab_size": VOCABULARY, "d_model": 288, "d_ff": 520, "num_layers": 2, "num_heads": 6}
+    BART |= {f"{side}_layers": DEPTH, f"{side}_attention_heads": 6, f"{side}_ffn_dim": 520}
+T5 = {"vocab_size": VOCABULARY, "d_model": 288, "d_ff": 520, "num_layers": DEPTH, "num_heads": 6}
 # Rounding can put a value on the other side of ReLU's corner, which changes the gradient.
 T5 |= {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
+DISTILLED = {"dim": 288, "hidden_dim": 520, "n_layers": DEPTH, "n_heads": 6}
 MODELS = {
     "AlbertModel": TEXT,  # Bumblebee 0.7 leaves the bias out of its masked language head.
     "BartForConditionalGeneration": BART,
@@ -41,7 +43,7 @@ MODELS = {
     "ConvNextModel": {"hidden_sizes": [96, 192], "depths": [1, 1], "num_stages": 2},
     "DeiTModel": IMAGE,
     "Dinov2Model": IMAGE,
-    "DistilBertForMaskedLM": TOKENS | {"dim": 288, "hidden_dim": 520, "n_layers": 2, "n_heads": 6},
+    "DistilBertForMaskedLM": TOKENS | DISTILLED,
     "GPT2LMHeadModel": GPT2,
     "GPTBigCodeForCausalLM": GPT2,
     "GPTNeoXForCausalLM": TEXT,

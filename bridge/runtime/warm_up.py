@@ -37,7 +37,7 @@ _one_at_a_time = threading.Lock()
 
 def anticipate(platform: Platform, arrived: Iterable[jax.Array]) -> None:
     for x in arrived:
-        if x.ndim == 2 and x.size >= LEAST_ELEMENTS and x.dtype in _FORMATS:
+        if len(x.shape) == 2 and x.size >= LEAST_ELEMENTS and x.dtype in _FORMATS:
             if len(_shapes) < _SHAPES_OF_A_MODEL:
                 _shapes.add(x.shape)
             if len(_shapes) >= _SHAPES_OF_A_MODEL and kernels.run_on(platform.target):

@@ -1,5 +1,5 @@
 defmodule NxBridge.Libraries.BumblebeeRewritesTest do
-  # Bumblebee's own architectures, with one small layer.
+  # Bumblebee's own architectures, with small layers.
   use ExUnit.Case, async: true
 
   import NxBridge.Rewrites
@@ -35,8 +35,8 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
     against_plain(generate, [params, Map.put(@inputs, "seed", Nx.s64([0, 0]))])
   end
 
-  defp llama do
-    options = [num_blocks: 1, num_attention_heads: 4, num_key_value_heads: 2]
+  defp llama(blocks \\ 1) do
+    options = [num_blocks: blocks, num_attention_heads: 4, num_key_value_heads: 2]
     model(Bumblebee.Text.Llama, :for_causal_language_modeling, options)
   end
 
@@ -49,6 +49,13 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
   test "a quantized Llama reads its weights as stored, for the prompt and for each token" do
     quantized = put_elem(llama(), 3, NxBridge.quantize(elem(llama(), 3)))
     assert %{weight_kernel: 16, quantized_rows: 2} = generating(quantized)
+  end
+
+  test "a deep Llama compiles one layer for the prompt and one for each token" do
+    {_spec, _model, predict, params} = deep = llama(6)
+    params = NxBridge.quantize(params)
+    assert %{rolled_layers: 12, stacked_cache: _} = generating(put_elem(deep, 3, params))
+    assert %{rolled_layers: 6} = against_plain(&predict.(&1, &2).logits, [params, @inputs])
   end
 
   test "Llama has the same logits and gradients, at padded positions too" do
