@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from bridge import compat
 from bridge.lower import uneven
-from bridge.runtime import callbacks, compile_count, download
+from bridge.runtime import callbacks, compile_count, download, twins
 from bridge.runtime.group import mirror
 from bridge.runtime.platform import Platform
 from bridge.target import Quirk
@@ -41,7 +41,9 @@ def as_bytes(array: Host) -> memoryview:
 
 def put(array: Host, sharding: Sharding) -> jax.Array:
     """Give each device its piece. The devices may keep `array`, so it must not change again."""
-    return _put(array, sharding) if array.ndim else scalar(array.tobytes(), array.dtype, sharding)
+    if not array.ndim:
+        return scalar(array.tobytes(), array.dtype, sharding)
+    return _put(twins.shared(array), sharding)
 
 
 @functools.lru_cache(1024)

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from bridge.errors import BridgeError, Reason
 from bridge.fields import Fields
 from bridge.ir.types import TensorType
-from bridge.runtime import transfer
+from bridge.runtime import transfer, twins
 from bridge.storage import blocks, progress, views
 
 TYPES = {
@@ -70,8 +70,9 @@ class Load:
         copies = {}
         for block in blocks.needed(self.type, self.sharding):
             part = np.asarray(whole[blocks.slices(block)])
-            copies[block] = transfer.allocate(part.shape, self.type.dtype.storage)
-            views.assign(copies[block], part)
+            copy = transfer.allocate(part.shape, self.type.dtype.storage)
+            views.assign(copy, part)
+            copies[block] = twins.shared(copy)
         return copies
 
 
