@@ -94,7 +94,7 @@ class Bench:
 
     def _compare(self, row: Row) -> str:
         self._start(row)
-        measures = {side: Measure(worker.time()) for side, worker in self.workers.items()}
+        measures = {side: Measure(worker.time_first()) for side, worker in self.workers.items()}
         self.cold.setdefault(self.disk_cache, measures[OURS].first)
         agreement = self._agreement(row)
         self._take_turns(measures)

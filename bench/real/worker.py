@@ -5,16 +5,20 @@ model), `prepare` (a row), `time` (so many calls, each of them awaited), `save` 
 `device_peak` (the most memory that a GPU has held).
 """
 
+import contextlib
 import json
 import os
 import re
 import subprocess
 import sys
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 import psutil
 from rows import OURS, ROOT
+
+_SAMPLE_SECONDS = 0.05
 
 
 class Failure(Exception):
@@ -26,6 +30,7 @@ class Worker:
         here = Path(__file__).parent
         ours = ["mix", "run", "--no-compile", str(here / "ours.exs")]
         self.side = side
+        self._peak_kib = 0
         self._process = subprocess.Popen(
             ours if side == OURS else [sys.executable, str(here / "peer.py"), side],
             cwd=ROOT / "elixir_client",
@@ -56,14 +61,30 @@ class Worker:
     def time(self, count: int = 1) -> float:
         return self.ask("time", count=count)["seconds"]
 
+    def time_first(self) -> float:
+        """Also notes the memory of processes that end before the call does, as a compiler may."""
+        with futures.ThreadPoolExecutor(1) as pool:
+            call = pool.submit(self.time)
+            while not call.done():
+                self.peak_mib()
+                futures.wait([call], _SAMPLE_SECONDS)
+        return call.result()
+
     def reset_peak(self) -> None:
-        for process in self._tree():
-            Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+        self._peak_kib = 0
+        for folder in self._tree():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                (folder / "clear_refs").write_text("5")
 
     def peak_mib(self) -> int:
-        """The sum of the resident sets' high-water marks: for us, the VM's and the sidecar's."""
-        statuses = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in self._tree())
-        return sum(map(int, re.findall(r"VmHWM:\s+(\d+)", statuses))) // 1024
+        """The largest sum so far of the high-water marks of processes that were alive together."""
+        statuses = ""
+        for folder in self._tree():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                statuses += (folder / "status").read_text()
+        marks = map(int, re.findall(r"VmHWM:\s+(\d+)", statuses))
+        self._peak_kib = max(self._peak_kib, sum(marks))
+        return self._peak_kib // 1024
 
     def device_peak_mib(self) -> int:
         return self.ask("device_peak")["bytes"] >> 20
@@ -73,6 +94,8 @@ class Worker:
         self._process.kill()
         self._process.wait()
 
-    def _tree(self) -> list[psutil.Process]:
-        root = psutil.Process(self._process.pid)
-        return [root, *root.children(recursive=True)]
+    def _tree(self) -> list[Path]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self._process.pid)
+            return [Path(f"/proc/{each.pid}") for each in (root, *root.children(recursive=True))]
+        return []
