@@ -14,6 +14,8 @@ from bridge.kernels.code import Raw
 def _processor() -> tuple[str, str]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    # LLVM would give each load of an unrolled tile a pointer of its own, and run out of registers.
+    binding.set_option("", "-disable-lsr")
     try:
         features = binding.get_host_cpu_features().flatten()
     except RuntimeError:

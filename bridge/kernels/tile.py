@@ -48,9 +48,11 @@ class Product:
         periods: Sequence[int] = (),
     ) -> None:
         """`periods` has, for each stream, the steps along the summed axis between prefetches."""
-        heights = (6, 4) if (width, lanes) == (16, 8) else (8, 4)
-        self.height, self.width = heights[0], width
-        tiles = [_tile(module, height, width, lanes, strides, periods) for height in heights]
+        heights = (6, 4) if width > lanes else (8, 4)
+        # With AVX-512's 32 registers a tile takes two panels, and so loads less for each product.
+        groups = (2, 1) if lanes == 16 else (1,)
+        self.height, self.width, self.together = heights[0], width, groups[0]
+        tiles = [_tile(module, x, groups, width, lanes, strides, periods) for x in heights]
         code = Code(module, module.get_unique_name("product"), _ARGUMENTS + 3 * len(periods))
         rows, c, c_row, a, a_row, *rest = code.args
         with (
@@ -84,9 +86,18 @@ class Product:
 
 
 def _tile(
-    module: Raw, height: int, width: int, lanes: int, strides: Strides, periods: Sequence[int]
+    module: Raw,
+    height: int,
+    groups: Sequence[int],
+    width: int,
+    lanes: int,
+    strides: Strides,
+    periods: Sequence[int],
 ) -> Raw:
-    """If fewer rows are left, the last is computed more than once."""
+    """It takes as many panels at a time as the first of `groups` that fits.
+
+    If fewer rows are left than its height, the last is computed more than once.
+    """
     code = Code(module, module.get_unique_name("tile"), _ARGUMENTS + 3 * len(periods))
     left, c, c_row, a, a_row, a_column, b, b_row, depth, adds, panels, b_panel, *rest = code.args
     beside, *rest = rest
@@ -99,13 +110,14 @@ def _tile(
     rows = [(left - 1).at_most(i) for i in range(height)]
     starts = [a + row * a_row for row in rows]
 
-    with code.loop(0, panels) as panel:
-        sums = [[Variable(code, zeros(lanes)) for _ in parts] for _ in rows]
+    def multiply(panel: Int, count: int) -> None:
+        places = [(n, part) for n in range(count) for part in parts]
+        sums = [[Variable(code, zeros(lanes)) for _ in places] for _ in rows]
         offset, position = Variable(code, 0), Variable(code, b + panel * b_panel)
         ahead = [Variable(code, stream.start + panel * stream.jump) for stream in streams]
 
         def step() -> None:
-            columns = [code.load(position.get() + part, floats) for part in parts]
+            columns = [code.load(position.get() + b_panel * n + at, floats) for n, at in places]
             for start, row_sums in zip(starts, sums, strict=True):
                 factor = code.splat(code.load(start + offset.get(), F32), lanes)
                 for column, total in zip(columns, row_sums, strict=True):
@@ -113,7 +125,8 @@ def _tile(
             offset.set(offset.get() + a_column)
             position.set(position.get() + b_row)
 
-        targets = [c + panel * (width * 4) + row * c_row + part for row in rows for part in parts]
+        corners = (c + panel * (width * 4) + row * c_row for row in rows)
+        targets = [corner + (n * width * 4 + at) for corner in corners for n, at in places]
         lines = targets[:: min(len(parts), LINE // (4 * lanes))]
         for line in lines:
             code.prefetch(line)
@@ -124,7 +137,8 @@ def _tile(
             for turn in range(_UNROLLED):
                 for address, stream, period in zip(ahead, streams, periods, strict=True):
                     if turn % period == 0:
-                        code.prefetch(address.get())
+                        for n in range(count):
+                            code.prefetch(address.get() + stream.jump * n)
                         address.set(address.get() + stream.pace)
                 step()
         with code.loop(0, depth % _UNROLLED):
@@ -136,4 +150,10 @@ def _tile(
                 total.set(code.builder.fadd(total.get(), code.load(target, floats)))
         for total, target in zip(flat, targets, strict=True):
             code.store(target, total.get())
+
+    done: Int | int = 0
+    for count in groups:
+        with code.loop(done, end := panels - panels % count, count) as panel:
+            multiply(panel, count)
+        done = end
     return code.end()

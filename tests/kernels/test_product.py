@@ -40,6 +40,7 @@ PACKED = [
     (21, 701, 1568),
     (413, 577, 70),
     (413, 70, 577),
+    (71, 1549, 801),
 ]
 
 
@@ -84,6 +85,24 @@ def test_the_kernels_of_another_register_width_and_many_cores(transposed, monkey
     rename_kernels(monkeypatch, "other_width_")
     monkeypatch.setattr(library._settings, "cache", None)
     check(FORMATS["scaled_s8"], transposed, STREAMED[-2:] + PACKED[1:4])
+
+
+@pytest.mark.parametrize("blocking", plan.BLOCKINGS.values())
+def test_a_task_fits_the_room_that_its_kernel_has(blocking, monkeypatch):
+    random = np.random.default_rng(0)
+    for sizes in np.exp(random.uniform(0, 10, (1000, 3))).astype(int).tolist():
+        monkeypatch.setattr(plan, "cores", partial(int, random.choice([1, 2, 13])))
+        kernel = plan.Kernel(FORMATS["f32"], random.random() < 0.5, plan.Method.PACKED)
+        task = plan.plan(kernel, *sizes, blocking)
+        assert task.depth <= plan.MOST_DEPTH
+        assert task.depth * task.breadth <= plan.PACKED_FLOATS
+
+        tiles = plan.plan_tiles(*map(plan.padded, sizes), blocking)
+        assert tiles.block <= plan.MOST_TILES
+        assert tiles.block * tiles.depth <= plan.TRANSFORMED_FLOATS
+        assert max(tiles.block, 0 if tiles.shared else tiles.depth) * tiles.breadth <= (
+            plan.SUMMED_FLOATS
+        )
 
 
 def test_machine_code_is_taken_from_the_cache(tmp_path, monkeypatch):

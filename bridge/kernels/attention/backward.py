@@ -36,13 +36,12 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
         block.clear(dq, sizes.features)
 
         with block.key_blocks(peaks) as (key, keys):
-            with block.panels() as panel:
-                d, cotangent, total = (Matrix(x + panel, STRIDE) for x in (slopes, cotangents, dq))
-                block.multiply_keys(panel, key, keys)
-                block.product(
-                    d, block.keys("v", key), cotangent, keys, sizes.value_features, adds=0
-                )
-                with code.loop(panel, panel + block.width * 4, block.lanes * 4) as column:
+            with block.strips() as (start, end):
+                d, cotangent, total = (Matrix(x + start, STRIDE) for x in (slopes, cotangents, dq))
+                k, v = (block.keys(name, key) for name in "kv")
+                block.multiply_keys(start, end, key, keys)
+                block.multiply(d, v, cotangent, end - start, keys, sizes.value_features, adds=0)
+                with code.loop(start, end, block.lanes * 4) as column:
                     peak, mean = finite(block.load(peaks + column)), block.load(means + column)
                     share = block.full(1) / block.load(totals + column)
                     with code.loop(0, keys) as row:
@@ -54,14 +53,11 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
                         slope = weights * (block.load(slopes + at) - mean)
                         hidden = slope.where(sizes.masked_scores > 0, 0)
                         slope.where(visible, hidden).store(slopes + at)
-                block.product(
-                    total, transposed(block.keys("k", key)), d, sizes.features, keys, adds=1
-                )
+                block.multiply(total, transposed(k), d, end - start, sizes.features, keys, adds=1)
             for name, matrix, source, stride in sums:
-                with code.loop(0, stride, block.width * 4) as part:
-                    target = block.at[name] + (index * sizes.keys + key) * stride + part
-                    rows = block.at[source] + (index * sizes.queries + top) * stride + part
-                    factors = Matrix(matrix, STRIDE), Matrix(rows, stride)
-                    block.product(Matrix(target, stride), *factors, keys, count, adds=1)
+                target = block.at[name] + (index * sizes.keys + key) * stride
+                rows = block.at[source] + (index * sizes.queries + top) * stride
+                factors = Matrix(matrix, STRIDE), Matrix(rows, stride)
+                block.multiply(Matrix(target, stride), *factors, stride, keys, count, adds=1)
         block.scatter(dq, "dq", sizes.features)
     write_handler(module, kernel.name, code.end(), len(INPUTS + GRADIENT_INPUTS), len(GRADIENTS))

@@ -21,7 +21,9 @@ from bridge.kernels.code import F32, I8, I32, I64, LINE, Code, Int, Raw, Variabl
 from bridge.kernels.floats import Floats
 from bridge.kernels.tile import Matrix, Product
 
-STRIDE = 4 * ROWS
+STRIDE = 4 * ROWS + LINE
+"""The spare line spreads a column over the cache's sets."""
+
 _AHEAD = 2048
 _MASKS = INPUTS[3:]
 
@@ -152,9 +154,19 @@ class Block:
         """A loop over the offsets of a matrix row's vectors."""
         return self.code.loop(0, self.padded * 4, self.lanes * 4)
 
-    def panels(self) -> Raw:
-        """The same for its panels, each as wide as a product."""
-        return self.code.loop(0, self.padded * 4, self.width * 4)
+    @contextmanager
+    def strips(self) -> Iterator[tuple[Int, Int]]:
+        """The same for runs of as many panels as a tile has. Gives where each starts and ends."""
+        size = self.product.together * self.width * 4
+        with self.code.loop(0, self.padded * 4, size) as start:
+            yield start, (start + size).at_most(self.padded * 4)
+
+    def multiply(
+        self, c: Matrix, a: Matrix, b: Matrix, size: Int, rows: Int, depth: Int, *, adds: int
+    ) -> None:
+        """For so many bytes of each row of `b` and `c`."""
+        panels = size // (self.width * 4), self.width * 4
+        self.product(c, a, b, rows, depth, adds=adds, panels=panels)
 
     def keys(self, name: str, key: Int) -> Matrix:
         """The keys or the values of the block that starts here, a row for each."""
@@ -232,10 +244,11 @@ class Block:
                 self._take_keys(key, count := (stop - key).at_most(KEYS))
                 yield key, count
 
-    def multiply_keys(self, panel: Int, key: Int, count: Int) -> None:
-        """Leaves a panel's scaled products in `scores`."""
-        scores, queries = (Matrix(x + panel, STRIDE) for x in (self.scores, self.queries))
-        self.product(scores, self.keys("k", key), queries, count, self.sizes.features, adds=0)
+    def multiply_keys(self, start: Int, end: Int, key: Int, count: Int) -> None:
+        """Leaves a strip's scaled products in `scores`."""
+        scores, queries = (Matrix(x + start, STRIDE) for x in (self.scores, self.queries))
+        keys, depth = self.keys("k", key), self.sizes.features
+        self.multiply(scores, keys, queries, end - start, count, depth, adds=0)
 
     def masked(self, scaled: Floats, column: Int, key: Int) -> tuple[Floats, Raw]:
         """One key's scores for a vector of queries, and which of them are visible."""

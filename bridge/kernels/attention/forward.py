@@ -31,9 +31,9 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
     block.clear(peaks, 1, float("-inf"))
     block.clear(totals, 1)
 
-    with block.key_blocks(peaks) as (key, count), block.panels() as panel:
-        block.multiply_keys(panel, key, count)
-        with code.loop(panel, panel + block.width * 4, block.lanes * 4) as column:
+    with block.key_blocks(peaks) as (key, count), block.strips() as (start, end):
+        block.multiply_keys(start, end, key, count)
+        with code.loop(start, end, block.lanes * 4) as column:
             before = block.load(peaks + column)
             peak = _mask(block, before, column, key, count)
             decay = (before - finite(peak)).exp()
@@ -43,8 +43,9 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
             with code.loop(0, features) as feature:
                 address = output + feature * STRIDE + column
                 (block.load(address) * decay).store(address)
-        sums, weights = (Matrix(x + panel, STRIDE) for x in (output, block.scores))
-        block.product(sums, transposed(block.keys("v", key)), weights, features, count, adds=1)
+        sums, weights = (Matrix(x + start, STRIDE) for x in (output, block.scores))
+        values = transposed(block.keys("v", key))
+        block.multiply(sums, values, weights, end - start, features, count, adds=1)
 
     with block.vectors() as column:
         share = block.full(1) / block.load(totals + column)

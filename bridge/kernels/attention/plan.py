@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from bridge.kernels.names import PREFIX
 
-ROWS = KEYS = 96
+ROWS, KEYS = 128, 96
 """The queries and the keys of a block."""
 
 MOST_FEATURES = 256

@@ -81,13 +81,19 @@ def convolution(
     if (*window, *strides, exact) == (3, 3, 1, 1, False) and (
         read >= _LEAST_CHANNELS and read % _LINE_FLOATS == 0 and total >= _LEAST_TILES
     ):
-        kernel, tiles = plan.WINOGRAD, plan.plan_tiles(total, read, made)
+        kernel, tiles = plan.WINOGRAD, plan.plan_tiles(total, read, made, _blocking())
     steps = image[0], image[1] * read, strides[0], strides[1] * read
     edges = padding[0][0], padding[1][0] * read
     is_matrix = (*window, *strides) == (1, 1, 1, 1) and not any(map(any, padding))
     windows = Windows(sizes[0], sizes[1], *steps, *edges, window[1] * read, is_matrix)
     shape = math.prod(window) * read, made
     return _call(kernel, shape, x, [weights], layer, (batch, *sizes, made), windows, tiles)
+
+
+def _blocking() -> plan.Blocking:
+    from bridge.kernels import machine
+
+    return plan.BLOCKINGS[machine.lanes()]
 
 
 def _call(
@@ -100,7 +106,7 @@ def _call(
     windows: Windows[int],
     tiles: Tiles[int] = _NO_TILES,
 ) -> jax.Array:
-    sizes = plan.plan(kernel, math.prod(out[:-1]), *shape)
+    sizes = plan.plan(kernel, math.prod(out[:-1]), *shape, _blocking())
     scratch = (sizes.parts - 1) * math.prod(out)
     if kernel.method is Method.WINOGRAD:
         scratch = max(scratch, _LINE_FLOATS + tiles.shared * 16 * (shape[0] // 9 + 1) * shape[1])

@@ -8,7 +8,7 @@ meanwhile.
 from functools import partial
 
 from bridge.kernels import successors
-from bridge.kernels.code import F32, I1, LINE, Code, Int, Raw, Variable, vector
+from bridge.kernels.code import F32, LINE, Code, Int, Raw, Variable, vector
 from bridge.kernels.products.operands import Operands, Read
 from bridge.kernels.products.plan import (
     FEW_VECTORS,
@@ -21,7 +21,6 @@ from bridge.kernels.products.plan import (
 from bridge.kernels.successors import Rows
 from bridge.kernels.tile import Matrix, Product, Stream
 
-_WAY_FLOATS = 1024
 _VECTOR_STRIDE = 4 * MOST_DEPTH + LINE
 
 _Range = tuple[Int, Int]
@@ -50,10 +49,7 @@ class _Task:
         is_plain = kernel.format.bits == 32 and not kernel.transposed
         few = code.select((sizes.columns % GROUP).equals(0), FEWEST_VECTORS if is_plain else 0, 0)
         self._packs = sizes.vectors > few
-
-        # Rows that are a whole way of the cache apart would all compete for one set.
-        crowds = (operands.summed % _WAY_FLOATS).equals(0) if product.height > 6 else I1(0)
-        self._copies = code.builder.or_(operands.windows.is_matrix.equals(0), crowds)
+        self._copies = operands.windows.is_matrix.equals(0)
 
         part, index = index % sizes.parts, index // sizes.parts
         self._out = operands.partial(part)

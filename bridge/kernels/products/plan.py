@@ -12,10 +12,10 @@ GROUP = 32
 """Kernels read a row of weights so many at a time. In a quantized tensor they share a scale."""
 
 MOST_DEPTH = 1024
-PACKED_FLOATS = 48 << 10
-"""The most rows and elements of a packed block, which must stay in the second-level cache."""
+PACKED_FLOATS = 128 << 10
+"""The most rows and elements of a packed block."""
 
-MOST_TILES, TRANSFORMED_FLOATS, SUMMED_FLOATS = 66, 6 << 10, 4 << 10
+MOST_TILES, TRANSFORMED_FLOATS, SUMMED_FLOATS = 66, 6 << 10, 66 * 2 * GROUP
 """In one of Winograd's tasks: the most tiles, and at each point the most pixels and sums.
 
 A task's own weights at a point are no more than the most sums.
@@ -30,11 +30,25 @@ JOINS = ("none", "add", "multiply")
 
 _MOST_STREAMED = 3
 FEWEST_VECTORS, FEW_VECTORS = 24, 64
-_DEPTH = 384
 _MOST_VECTORS = 1026
 _TASK_BYTES = 256 << 10
 _LEAST_TASK_BYTES = 32 << 10
 _LEAST_TASK_FLOPS = 256 << 10
+
+
+class Blocking(NamedTuple):
+    """What suits a kind of processor."""
+
+    columns: int
+    """Tiles are fullest on a multiple of so many."""
+    depth: int
+    """The most rows of a packed block for many vectors."""
+    floats: int
+    """Its most elements, which must stay in the second-level cache."""
+
+
+BLOCKINGS = {8: Blocking(GROUP, 384, 48 << 10), 16: Blocking(2 * GROUP, 768, PACKED_FLOATS)}
+"""By the floats in a register. Processors with 16 have a megabyte or more of that cache."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,7 +193,7 @@ def method_for(vectors: int) -> Method:
     return Method.PACKED if vectors > _MOST_STREAMED else Method.STREAMED
 
 
-def plan(kernel: Kernel, vectors: int, rows: int, columns: int) -> Sizes[int]:
+def plan(kernel: Kernel, vectors: int, rows: int, columns: int, blocking: Blocking) -> Sizes[int]:
     """For a `w` of so many rows and columns, as it is stored."""
     size = rows * columns * kernel.format.bits // 8
     if kernel.method is Method.STREAMED:
@@ -196,7 +210,7 @@ def plan(kernel: Kernel, vectors: int, rows: int, columns: int) -> Sizes[int]:
     # With a few vectors memory is the limit, so each task reads a run of `w` as it is stored.
     if vectors <= FEW_VECTORS and kernel.transposed:
         span = padded(_over(made, _tasks(size, 16 * _TASK_BYTES, _LEAST_TASK_BYTES, 16)))
-        depth, breadth = _even(summed, MOST_DEPTH), GROUP
+        depth, breadth = _even(summed, MOST_DEPTH), blocking.columns
     elif vectors <= FEW_VECTORS:
         depth, widest = (64, 384) if vectors <= FEWEST_VECTORS else (128, 256)
         # Adding up the parts costs more the more vectors and columns there are.
@@ -206,35 +220,39 @@ def plan(kernel: Kernel, vectors: int, rows: int, columns: int) -> Sizes[int]:
         breadth = _even(span, widest)
         parts = _over(summed, _over(summed, parts * depth) * depth)
     else:
-        depth = _even(summed, _DEPTH)
-        block, span = _cut(vectors, made, _MOST_VECTORS, PACKED_FLOATS // depth, (12, 8), threads)
+        depth = _even(summed, blocking.depth)
+        most = _MOST_VECTORS, blocking.floats // depth
+        block, span = _cut((vectors, made), most, (12, 8), blocking.columns, threads)
         breadth = span
     tasks = parts * _over(vectors, block) * _over(made, span)
     return Sizes(tasks, parts, vectors, rows, columns, span, block, depth, breadth)
 
 
-def plan_tiles(total: int, channels: int, made: int) -> Tiles[int]:
+def plan_tiles(total: int, channels: int, made: int, blocking: Blocking) -> Tiles[int]:
+    step = blocking.columns
     shared = channels <= _MOST_SHARED_CHANNELS and total > made
     if shared:
         most = min(48, TRANSFORMED_FLOATS // channels // 6 * 6)
-        block, span = _cut(total, made, most, made, (1, 16), cores())
-        depth, breadth = channels, GROUP
+        block, span = _cut((total, made), (most, made), (1, 16), step, cores())
+        depth, breadth = channels, step
     else:
-        block, span = _cut(total, made, MOST_TILES, made, (16, 4), cores())
+        block, span = _cut((total, made), (MOST_TILES, made), (16, 4), step, cores())
         # The fewer the tiles, the more it pays to read long runs of weights.
-        depth, breadth = (64, GROUP) if block > GROUP else (GROUP, SUMMED_FLOATS // GROUP)
+        depth, breadth = (64, step) if block > GROUP else (GROUP, 4 * GROUP)
     tasks = _over(total, block) * _over(made, span)
     return Tiles(tasks, total, block, span, depth, breadth, shared)
 
 
 @functools.lru_cache(1024)
 def _cut(
-    rows: int, columns: int, tallest: int, widest: int, extra: tuple[int, int], threads: int
+    size: tuple[int, int], most: tuple[int, int], extra: tuple[int, int], step: int, threads: int
 ) -> tuple[int, int]:
     """The rows and columns of a task with which the threads finish soonest.
 
     What a task copies before it multiplies costs as much as `extra` more rows and columns.
+    Its columns are a multiple of `step`, or all that there are.
     """
+    (rows, columns), (tallest, widest) = size, most
 
     def cost(shape: tuple[int, int]) -> float:
         turns = _over(_over(rows, shape[0]) * _over(columns, shape[1]), threads)
@@ -243,7 +261,8 @@ def _cut(
 
     fewest = _over(rows, tallest)
     heights = (_over(rows, 6 * parts) * 6 for parts in range(fewest, fewest + 4 * threads))
-    widths = range(GROUP, min(padded(columns), widest) + 1, GROUP)
+    widest = padded(columns) if padded(columns) <= widest else widest // step * step
+    widths = [*range(step, widest, step), widest]
     return min(((height, width) for height in heights for width in widths), key=cost)
 
 
