@@ -190,9 +190,9 @@ class Code:
     def store(self, address: Int, value: Int | int | Raw) -> None:
         self.builder.store(raw(value), self.pointer(address, raw(value).type), align=1)
 
-    def prefetch(self, address: Int) -> None:
-        """Any address will do, even one past the end of a buffer."""
-        hints = I32(0), I32(3), I32(1)
+    def prefetch(self, address: Int, level: int = 1) -> None:
+        """Into the cache of this level. Any address will do, even one past the end of a buffer."""
+        hints = I32(0), I32(4 - level), I32(1)
         self.call("llvm.prefetch.p0", self.pointer(address, I8), *hints, result=ir.VoidType())
 
     # Vectors.

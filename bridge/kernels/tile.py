@@ -138,7 +138,7 @@ def _tile(
                 for address, stream, period in zip(ahead, streams, periods, strict=True):
                     if turn % period == 0:
                         for n in range(count):
-                            code.prefetch(address.get() + stream.jump * n)
+                            code.prefetch(address.get() + stream.jump * n, level=2)
                         address.set(address.get() + stream.pace)
                 step()
         with code.loop(0, depth % _UNROLLED):

@@ -23,12 +23,15 @@ from bridge.kernels.tile import Matrix, Product, Stream
 
 _VECTOR_STRIDE = 4 * MOST_DEPTH + LINE
 
+_PERIODS = (2, 4)
+"""The steps of a product between two prefetches of weights, and of vectors."""
+
 _Range = tuple[Int, Int]
 
 
 def task(module: Raw, kernel: Kernel, lanes: int, finish: Raw) -> Raw:
     """The function that does one task of a job."""
-    product = Product(module, 2 * lanes, lanes, strides=(None, 4, None), periods=(2, 4))
+    product = Product(module, 2 * lanes, lanes, strides=(None, 4, None), periods=_PERIODS)
     return _Task(Code(module, "task", 2), kernel, product, finish).code.end()
 
 
@@ -81,9 +84,8 @@ class _Task:
             following = Rows(*map(partial(code.select, left < last), own, afterwards))
             tiles = (bottom - top).over(product.height)
             panels = (columns[1] - columns[0]) // product.width
-            start, jump, pace, lasts = self._stream(
-                following, tiles * panels, summed[1] - summed[0]
-            )
+            steps = (summed[1] - summed[0]).over(_PERIODS[0])
+            (start, jump, pace), lasts = self._stream(following, tiles * panels, steps)
             with code.loop(0, tiles) as tile:
                 row, done = top + tile * product.height, (tile * panels).at_most(lasts)
                 moving = code.select(done < lasts, 1, 0)
@@ -100,15 +102,15 @@ class _Task:
         start = operands.at(rows[0], columns[0] // GROUP)
         return Rows(start, rows[1] - rows[0], length, operands.stride)
 
-    def _stream(self, rows: Rows, panels: Int, depth: Int) -> tuple[Int, ...]:
+    def _stream(self, rows: Rows, panels: Int, steps: Int) -> tuple[Stream, Int]:
         """Prefetches a block during so many panels' products, or the fewer that it adds.
 
         If the block is no single run of memory, each product takes one of its rows.
         """
         share = (rows.height * rows.stride).over(panels)
         either = partial(self.code.select, rows.length < rows.stride)
-        pace = (either(rows.length + LINE, share) * 2).over(depth).at_most(LINE)
-        return rows.start, either(rows.stride, share), pace, either(rows.height, panels)
+        pace = either(rows.length + LINE, share).over(steps).at_most(LINE)
+        return Stream(rows.start, either(rows.stride, share), pace), either(rows.height, panels)
 
     def _multiply(
         self, top: Int, count: Int, summed: _Range, columns: _Range, weights: Stream
@@ -128,7 +130,9 @@ class _Task:
         x = Matrix(*map(partial(code.select, self._copies), copied, given))
         # With few vectors the weights need all of the memory's attention.
         moving = code.select(operands.sizes.vectors > FEW_VECTORS, 1, 0)
-        vectors = Stream(later.get(), windows.x_stride * 4 * moving, moving * 16)
+        panels = (right - left) // product.width
+        following = Rows(later.get(), count, (end - k) * 4 * moving, windows.x_stride * 4 * moving)
+        vectors, _ = self._stream(following, panels, (end - k).over(_PERIODS[1]))
         packed = self._packed, self._row_bytes, self._panel_bytes
         in_place = operands.at(k, left // GROUP), operands.stride, self._row_bytes
         start, stride, panel = map(partial(code.select, self._packs), packed, in_place)
@@ -141,7 +145,7 @@ class _Task:
             count,
             end - k,
             adds=k - self._begin,
-            panels=((right - left) // product.width, panel),
+            panels=(panels, panel),
             streams=(weights, vectors),
             beside=code.select(joins, operands.other - operands.out, 0),
         )
