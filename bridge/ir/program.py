@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Final
 
 from bridge.ir.attributes import NO_ATTRS, Attrs
 from bridge.ir.planning import Forecast, Planning
@@ -10,11 +11,12 @@ from bridge.ir.sharding import Mesh, Spec
 from bridge.ir.types import DType, TensorType
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# Values and nodes are `Final` and not frozen, which would make each take twice as long to build.
+@dataclass(slots=True, eq=False)
 class Value:
     """A tensor in a program. It is equal only to itself, so it needs no id."""
 
-    type: TensorType
+    type: Final[TensorType]
     producer: "Node | None" = field(default=None, init=False, repr=False)
     """None for a graph's parameter."""
 
@@ -27,7 +29,7 @@ class Value:
         return self.type.dtype
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Node:
     """One operation. `label` says where it came from, for profiles, and may be empty.
 
@@ -35,17 +37,17 @@ class Node:
     `dataclasses.replace` therefore ends with `rewrite.clone`, which gives each its own outputs.
     """
 
-    op: str
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    attrs: Attrs = NO_ATTRS
-    graphs: tuple["Graph", ...] = ()
-    label: str = ""
+    op: Final[str]
+    inputs: Final[tuple[Value, ...]]
+    outputs: Final[tuple[Value, ...]]
+    attrs: Final[Attrs] = NO_ATTRS
+    graphs: Final[tuple["Graph", ...]] = ()
+    label: Final[str] = ""
 
     def __post_init__(self) -> None:
         for value in self.outputs:
             if value.producer is None:
-                object.__setattr__(value, "producer", self)
+                value.producer = self
 
     @property
     def type(self) -> TensorType:

@@ -106,7 +106,7 @@ def _call(
     windows: Windows[int],
     tiles: Tiles[int] = _NO_TILES,
 ) -> jax.Array:
-    sizes = plan.plan(kernel, math.prod(out[:-1]), *shape, _blocking())
+    sizes = plan.plan(kernel, math.prod(out[:-1]), shape[0], shape[1], _blocking())
     scratch = (sizes.parts - 1) * math.prod(out)
     if kernel.method is Method.WINOGRAD:
         scratch = max(scratch, _LINE_FLOATS + tiles.shared * 16 * (shape[0] // 9 + 1) * shape[1])
