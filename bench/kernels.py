@@ -5,6 +5,7 @@ Decoding is one vector through matrices of SmolLM2-135M's sizes, which no cache 
 
 import ctypes
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -40,8 +41,15 @@ def bandwidth() -> float:
     parts = np.array_split(np.ones(512 << 20, np.uint8), cores())
     memchr = ctypes.CDLL(None).memchr
     memchr.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+    # Without it the pool may give every part to its first thread.
+    together = threading.Barrier(len(parts))
+
+    def search(part: np.ndarray) -> None:
+        together.wait()
+        memchr(part.ctypes.data, 0, part.size)
+
     with ThreadPoolExecutor(len(parts)) as pool:
-        [taken] = seconds(lambda: list(pool.map(lambda p: memchr(p.ctypes.data, 0, p.size), parts)))
+        [taken] = seconds(lambda: list(pool.map(search, parts)))
     return (512 << 20) / taken
 
 

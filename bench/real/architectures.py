@@ -1,7 +1,7 @@
 """Checks the compiler's rewrites on many architectures, with random weights.
 
-The models are wide enough for our kernels and deep enough to be rolled, and their batches are padded
-and of ragged sizes. Run it in the peers' environment, optionally with classes' names.
+The models are wide enough for our kernels and deep enough to be rolled, and their batches are
+padded and of ragged sizes. Run it in the peers' environment, optionally with classes' names.
 architectures.exs prints the table.
 """
 

@@ -1,4 +1,4 @@
-"""Compiles kernels into a disk cache, in a process of its own. It takes a folder and their names."""
+"""Compiles kernels into a disk cache, in a process of its own. It takes a folder and names."""
 
 import sys
 from pathlib import Path
