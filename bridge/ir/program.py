@@ -11,7 +11,7 @@ from bridge.ir.sharding import Mesh, Spec
 from bridge.ir.types import DType, TensorType
 
 
-# Values and nodes are `Final` and not frozen, which would make each take twice as long to build.
+# Values and nodes are `Final` and not frozen, which would make them far slower to build.
 @dataclass(slots=True, eq=False)
 class Value:
     """A tensor in a program. It is equal only to itself, so it needs no id."""

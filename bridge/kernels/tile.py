@@ -73,7 +73,7 @@ class Product:
         depth: Int,
         *,
         adds: Int | int,
-        panels: tuple[Int | int, Int | int] = (1, 0),
+        panels: tuple[Int, Int | int],
         streams: Sequence[Stream] = (),
         beside: Int | int = 0,
     ) -> None:

@@ -34,7 +34,7 @@ class Block:
     def __init__(self, module: Raw, kernel: AttentionKernel, lanes: int, buffers: Sequence[str]):
         self.lanes = 8 if kernel.narrow else lanes
         self.width = self.lanes if kernel.narrow else 2 * lanes
-        self.product = Product(module, self.width, self.lanes)
+        self._product = Product(module, self.width, self.lanes)
         self.code = code = Code(module, "task", 2)
         job, self.index = code.args
         self.at = {name: code.word(job, index) for index, name in enumerate(buffers)}
@@ -157,7 +157,7 @@ class Block:
     @contextmanager
     def strips(self) -> Iterator[tuple[Int, Int]]:
         """The same for runs of as many panels as a tile has. Gives where each starts and ends."""
-        size = self.product.together * self.width * 4
+        size = self._product.together * self.width * 4
         with self.code.loop(0, self.padded * 4, size) as start:
             yield start, (start + size).at_most(self.padded * 4)
 
@@ -166,7 +166,7 @@ class Block:
     ) -> None:
         """For so many bytes of each row of `b` and `c`."""
         panels = size // (self.width * 4), self.width * 4
-        self.product(c, a, b, rows, depth, adds=adds, panels=panels)
+        self._product(c, a, b, rows, depth, adds=adds, panels=panels)
 
     def keys(self, name: str, key: Int) -> Matrix:
         """The keys or the values of the block that starts here, a row for each."""

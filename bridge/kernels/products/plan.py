@@ -15,7 +15,8 @@ MOST_DEPTH = 1024
 PACKED_FLOATS = 128 << 10
 """The most rows and elements of a packed block."""
 
-MOST_TILES, TRANSFORMED_FLOATS, SUMMED_FLOATS = 66, 6 << 10, 66 * 2 * GROUP
+MOST_TILES = 66
+TRANSFORMED_FLOATS, SUMMED_FLOATS = 6 << 10, MOST_TILES * 2 * GROUP
 """In one of Winograd's tasks: the most tiles, and at each point the most pixels and sums.
 
 A task's own weights at a point are no more than the most sums.
@@ -221,8 +222,8 @@ def plan(kernel: Kernel, vectors: int, rows: int, columns: int, blocking: Blocki
         parts = _over(summed, _over(summed, parts * depth) * depth)
     else:
         depth = _even(summed, blocking.depth)
-        most = _MOST_VECTORS, blocking.floats // depth
-        block, span = _cut((vectors, made), most, (12, 8), blocking.columns, threads)
+        widest = blocking.floats // depth
+        block, span = _cut(vectors, made, _MOST_VECTORS, widest, (12, 8), blocking.columns, threads)
         breadth = span
     tasks = parts * _over(vectors, block) * _over(made, span)
     return Sizes(tasks, parts, vectors, rows, columns, span, block, depth, breadth)
@@ -233,10 +234,10 @@ def plan_tiles(total: int, channels: int, made: int, blocking: Blocking) -> Tile
     shared = channels <= _MOST_SHARED_CHANNELS and total > made
     if shared:
         most = min(48, TRANSFORMED_FLOATS // channels // 6 * 6)
-        block, span = _cut((total, made), (most, made), (1, 16), step, cores())
+        block, span = _cut(total, made, most, made, (1, 16), step, cores())
         depth, breadth = channels, step
     else:
-        block, span = _cut((total, made), (MOST_TILES, made), (16, 4), step, cores())
+        block, span = _cut(total, made, MOST_TILES, made, (16, 4), step, cores())
         # The fewer the tiles, the more it pays to read long runs of weights.
         depth, breadth = (64, step) if block > GROUP else (GROUP, 4 * GROUP)
     tasks = _over(total, block) * _over(made, span)
@@ -245,14 +246,19 @@ def plan_tiles(total: int, channels: int, made: int, blocking: Blocking) -> Tile
 
 @functools.lru_cache(1024)
 def _cut(
-    size: tuple[int, int], most: tuple[int, int], extra: tuple[int, int], step: int, threads: int
+    rows: int,
+    columns: int,
+    tallest: int,
+    widest: int,
+    extra: tuple[int, int],
+    step: int,
+    threads: int,
 ) -> tuple[int, int]:
     """The rows and columns of a task with which the threads finish soonest.
 
     What a task copies before it multiplies costs as much as `extra` more rows and columns.
     Its columns are a multiple of `step`, or all that there are.
     """
-    (rows, columns), (tallest, widest) = size, most
 
     def cost(shape: tuple[int, int]) -> float:
         turns = _over(_over(rows, shape[0]) * _over(columns, shape[1]), threads)
