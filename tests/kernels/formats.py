@@ -1,4 +1,4 @@
-"""What the tests of products share: random weights in each format, and kernels of their own."""
+"""What the kernels' tests share: random weights in each format, and kernels of their own."""
 
 import ml_dtypes
 import numpy as np
@@ -7,7 +7,7 @@ from bridge.kernels.products import plan
 from bridge.kernels.products.plan import GROUP
 
 
-def rename_kernels(monkeypatch, prefix):
+def rename_kernels(monkeypatch, prefix, plan=plan):
     """XLA keeps the first kernel that it gets under a name."""
     monkeypatch.setattr(plan, "PREFIX", prefix)
     monkeypatch.setattr(plan, "KERNELS", {kernel.name: kernel for kernel in plan.KERNELS.values()})

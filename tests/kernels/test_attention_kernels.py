@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 from bridge.ir.attributes import Attrs
+from bridge.kernels import library, machine
+from bridge.kernels.attention import plan
 from bridge.kernels.attention.call import attention, attention_grad
+from tests.kernels.formats import rename_kernels
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -34,6 +37,7 @@ def reference(attrs, q, k, v, first, end, keep, bias, cotangent):
         (2, 1, 3, 17, (5, 3), True, LOWEST, True),
         (4, 2, 203, 203, (40, 7), False, LOWEST, True),
         (2, 2, 97, 290, (33, 256), True, -1e4, False),
+        (2, 2, plan.ROWS + 1, 290, (33, 256), True, -1e4, False),
         (1, 1, 300, 100, (1, 1), False, -1e9, False),
     ],
 )
@@ -66,6 +70,15 @@ def test_outputs_and_gradients(heads, groups, queries, keys, features, dense, fi
     inputs = *inputs[:6], np.zeros((1, 1, 1, 1), np.float32)
     output = jax.jit(lambda *inputs: attention(attrs, *inputs, swapped=(0, 1, 2))[0])(*inputs)
     np.testing.assert_allclose(output, reference(attrs, *inputs, cotangent)[0], atol=5e-5)
+
+
+def test_the_kernels_of_another_register_width(monkeypatch):
+    """Only with 16 floats in a register does a tile take two panels."""
+    other = 24 - machine.lanes()
+    monkeypatch.setattr(machine, "lanes", lambda: other)
+    rename_kernels(monkeypatch, "other_width_", plan)
+    monkeypatch.setattr(library._settings, "cache", None)
+    test_outputs_and_gradients(4, 2, 203, 203, (70, 7), False, LOWEST, True)
 
 
 @pytest.mark.parametrize(("queries", "swapped"), [(1, ()), (130, ()), (130, (1, 2))])
