@@ -1,5 +1,6 @@
 """Nx's element types, and tensor types."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -75,10 +76,17 @@ class TensorType:
     def decode(cls, value: object) -> "TensorType":
         """Read `[type name, shape]`."""
         name, sizes = expect_row(value, 2, "a tensor type")
-        dtype = DTYPES.get(expect(name, str, "an element type"))
+        return cls._within_limits(
+            expect(name, str, "an element type"), expect_list(sizes, int, "a shape")
+        )
+
+    @classmethod
+    @functools.lru_cache(1024)
+    def _within_limits(cls, name: str, shape: Shape) -> "TensorType":
+        """A program of thousands of values has a few dozen types."""
+        dtype = DTYPES.get(name)
         if dtype is None:
             raise BridgeError(Reason.BAD_PROGRAM, f"unknown element type {name!r}")
-        shape = expect_list(sizes, int, "a shape")
         if len(shape) > limits.RANK:
             raise BridgeError(
                 Reason.LIMIT,

@@ -42,12 +42,19 @@ def _check_scope(graph: Graph, visible: set[Value], defined: set[Value]) -> None
 
 
 def check_types(graph: Graph) -> None:
+    checked = set()
     for node in graph.walk():
+        # A model's layers repeat the same few nodes, whose decoded types are the same objects.
+        types = [id(value.type) for value in (*node.inputs, *node.outputs)]
+        kind = node.op, node.attrs.key, node.graphs, len(node.inputs), *types
+        if kind in checked:
+            continue
+        checked.add(kind)
         try:
             _check_node(node)
         except (ValueError, IndexError, TypeError) as error:
-            types = ", ".join(str(value.type) for value in node.inputs)
-            raise _invalid(f"invalid {node.op}({types}): {error}") from None
+            given = ", ".join(str(value.type) for value in node.inputs)
+            raise _invalid(f"invalid {node.op}({given}): {error}") from None
 
 
 def _check_node(node: Node) -> None:

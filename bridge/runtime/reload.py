@@ -26,6 +26,9 @@ def load_or_compile(
     if everyone(recalled is not None) and recalled:
         tune_threads(platform)
         return recalled
+    if len(data) > _LARGE_BYTES:
+        # What loading a model has freed would otherwise add to the compiler's peak.
+        allocator.trim()
     executable = compile_any(platform, decode_program(data), device)
     if cache and executable.entry:
         cache.remember(name, executable.entry, executable, outside)

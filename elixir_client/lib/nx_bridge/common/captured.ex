@@ -38,12 +38,14 @@ defmodule NxBridge.Common.Captured do
 
   # The structs of a module, in a term or in the closures within it.
   defp find(%module{} = struct, module, found), do: [struct | found]
+  defp find([head | tail], module, found) when is_atom(head), do: find(tail, module, found)
   defp find([head | tail], module, found), do: find(tail, module, find(head, module, found))
 
   defp find(tuple, module, found) when is_tuple(tuple),
     do: find(Tuple.to_list(tuple), module, found)
 
-  defp find(map, module, found) when is_map(map), do: find(:maps.to_list(map), module, found)
+  defp find(map, module, found) when is_map(map),
+    do: find(:maps.values(map), module, find(:maps.keys(map), module, found))
 
   defp find(fun, module, found) when is_function(fun),
     do: find(Function.info(fun, :env), module, found)
