@@ -3,7 +3,7 @@
 import jax
 
 from bridge.lower import Destination, as_function
-from bridge.passes.pipeline import run_passes
+from bridge.passes.pipeline import OUTERMOST, run_passes
 from bridge.target import Target
 
 CPU = Target.of("cpu", jax.__version_info__)
@@ -12,4 +12,5 @@ CUDA = Target.of("cuda", jax.__version_info__)
 
 def jitted(program, target=CPU):
     """A program without a mesh, through the passes, as a function."""
-    return jax.jit(as_function(run_passes(program, target)[0], Destination(target, None)))
+    done, _ = run_passes(program, target, OUTERMOST)
+    return jax.jit(as_function(done, Destination(target, None)), donate_argnums=program.donate)

@@ -213,6 +213,8 @@ READS_IN_PLACE = {"weight_product": range(1, 6), "normalize": (1, 2), "attention
 # In a loop over layers. The first input is an index: into the other inputs, or into a stack.
 _define("pick", internal=True)
 _define("row", 2, shape=lambda _attrs, _index, stack: stack[1:], internal=True)
+# A `look_up` is a `pick` whose second input is the `addresses` of the rest.
+_define("addresses look_up", internal=True)
 _define("unstack", 1, outputs=None, internal=True)
 
 # Control flow, and calls out of the program.

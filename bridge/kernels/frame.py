@@ -10,6 +10,7 @@ from bridge.kernels.sources import Source
 _API_VERSION = (0, 3)
 
 _FRAME_EXTENSION, _FRAME_ARGUMENTS, _FRAME_RESULTS, _FRAME_ATTRIBUTES = 1, 9, 14, 20
+_FRAME_ARGUMENT_COUNT = 7
 _EXTENSION_TYPE, _EXTENSION_METADATA = 1, 3
 _METADATA_VERSION = 3
 _BUFFER_DATA, _ARRAY_DATA = 3, 2
@@ -44,6 +45,12 @@ class Frame:
         found: Int = self.code.call(self._finder, buffers, source + 8 * _SOURCE_WORDS * position)
         return found
 
+    def buffer_count(self) -> Int:
+        return self.code.word(self._frame, _FRAME_ARGUMENT_COUNT)
+
+    def buffer(self, position: Int) -> Int:
+        return _data(self.code.word(self._frame, _FRAME_ARGUMENTS), position)
+
     def result(self, index: int) -> Int:
         return self._address(_FRAME_RESULTS, index, _BUFFER_DATA)
 
@@ -55,15 +62,20 @@ class Frame:
         return word(word(word(self._frame, table), index), field)
 
 
+def _data(buffers: Int, position: Int) -> Int:
+    word = buffers.code.word
+    return word(word(buffers + position * 8, 0), _BUFFER_DATA)
+
+
 def _write_finder(module: Raw) -> Raw:
     code = Code(module, "find_operand", 2)
     buffers, source = code.args
-    first, chooser, buffer_step, byte_step = (code.word(source, i) for i in range(_SOURCE_WORDS))
-
-    def data(position: Int) -> Int:
-        return code.word(code.word(buffers + position * 8, 0), _BUFFER_DATA)
-
+    fields = (code.word(source, i) for i in range(_SOURCE_WORDS))
+    first, chooser, buffer_step, byte_step, listed = fields
     with code.when(chooser < 0):
-        code.leave(data(first))
-    chosen = Int(code, code.builder.sext(code.load(data(chooser), I32), I64))
-    return code.end(data(first + chosen * buffer_step) + chosen * byte_step)
+        code.leave(_data(buffers, first))
+    chosen = Int(code, code.builder.sext(code.load(_data(buffers, chooser), I32), I64))
+    found = _data(buffers, first + chosen * buffer_step) + chosen * byte_step
+    with code.when(listed > 0):
+        code.leave(code.word(found, 0))
+    return code.end(found)

@@ -74,7 +74,11 @@ def wait(module: bytes) -> None:
 
 def _register(name: str) -> None:
     try:
+        from bridge.kernels import objects
+
         _start_pool()
+        for function in objects.called_by(name):
+            _share(function)
         capsule = jax.ffi.pycapsule(ctypes.c_void_p(_load(name)(name)))
         jax.ffi.register_ffi_target(name, capsule, platform="cpu")
     except Exception:
@@ -93,6 +97,13 @@ def call(
     if last is not None:
         last[:] = [token]
     return results
+
+
+def addresses(*arrays: jax.Array) -> jax.Array:
+    """Where they are in memory, in u64. They must be arguments of the program, and not donated."""
+    require(names.ADDRESSES)
+    table = jax.ShapeDtypeStruct((len(arrays),), np.uint64)
+    return jax.ffi.ffi_call(names.ADDRESSES, table)(*arrays)
 
 
 @contextmanager
@@ -129,6 +140,13 @@ def _start_pool() -> None:
     address_of = _load(names.POOL)
     machine.export(pool.RUN, address_of(pool.RUN))
     pool.start(address_of, cores() - 1, _settings.spin)
+
+
+@functools.cache
+def _share(function: str) -> None:
+    from bridge.kernels import machine
+
+    machine.export(function, _load(function)(function))
 
 
 def _load(name: str) -> Callable[[str], int]:

@@ -1,4 +1,4 @@
 """What XLA and the disk cache call the kernels. Products and attention name theirs in `plan`."""
 
 PREFIX = "nx_bridge_"
-NORMALIZATION, POOL = f"{PREFIX}normalization", f"{PREFIX}pool"
+ADDRESSES, NORMALIZATION, POOL = (PREFIX + name for name in ("addresses", "normalization", "pool"))

@@ -5,12 +5,12 @@ import hashlib
 from pathlib import Path
 from typing import Protocol
 
-from bridge.kernels import machine, names, pool
+from bridge.kernels import addresses, machine, names, pool
 from bridge.kernels.attention import backward, forward
 from bridge.kernels.attention import plan as attention
 from bridge.kernels.code import Raw
 from bridge.kernels.normalization import task as normalization
-from bridge.kernels.products import handler
+from bridge.kernels.products import finish, handler, packed
 from bridge.kernels.products import plan as products
 
 
@@ -33,12 +33,26 @@ def machine_code(name: str, cache: Cache | None) -> bytes:
     return data
 
 
+def called_by(name: str) -> list[str]:
+    """The functions that a kernel shares with others. Each has an object file of the same name."""
+    if (kernel := products.KERNELS.get(name)) is None:
+        return []
+    lanes, packs = machine.lanes(), kernel.method is not products.Method.STREAMED
+    return [finish.function_name(lanes), *[packed.shared_product(lanes).name] * packs]
+
+
 def _write(name: str, module: Raw) -> None:
     lanes = machine.lanes()
     if name == names.POOL:
         pool.write(module)
+    elif name == names.ADDRESSES:
+        addresses.write(module, name)
     elif name == names.NORMALIZATION:
         normalization.write(module, name, lanes)
+    elif name == finish.function_name(lanes):
+        finish.write(module, lanes)
+    elif name == packed.shared_product(lanes).name:
+        packed.shared_product(lanes).write(module)
     elif kernel := attention.KERNELS.get(name):
         (backward if kernel.backward else forward).write(module, kernel, lanes)
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from bridge.kernels.code import F32, LINE, Code, Int, Raw, Variable, raw, vector, zeros
 
@@ -41,19 +41,24 @@ class Product:
 
     def __init__(
         self,
-        module: Raw,
+        name: str,
         width: int,
         lanes: int,
         strides: Strides = (None, None, None),
         periods: Sequence[int] = (),
     ) -> None:
         """`periods` has, for each stream, the steps along the summed axis between prefetches."""
-        heights = (6, 4) if width > lanes else (8, 4)
+        self._heights = (6, 4) if width > lanes else (8, 4)
         # With AVX-512's 32 registers a tile takes two panels, and so loads less for each product.
         groups = (2, 1) if lanes == 16 else (1,)
-        self.height, self.width, self.together = heights[0], width, groups[0]
-        tiles = [_tile(module, x, groups, width, lanes, strides, periods) for x in heights]
-        code = Code(module, module.get_unique_name("product"), _ARGUMENTS + 3 * len(periods))
+        self.name, self.height, self.width, self.together = name, self._heights[0], width, groups[0]
+        self._form = groups, width, lanes, strides, periods
+
+    def write(self, module: Raw) -> Self:
+        """Its function, which is called by name, and so may be in another module."""
+        heights, periods = self._heights, self._form[-1]
+        tiles = [_tile(module, height, *self._form) for height in heights]
+        code = Code(module, self.name, _ARGUMENTS + 3 * len(periods))
         rows, c, c_row, a, a_row, *rest = code.args
         with (
             code.loop(0, rows, heights[0]) as i,
@@ -62,7 +67,8 @@ class Product:
             for branch, tile in zip(branches, tiles, strict=True):
                 with branch:
                     code.call(tile, rows - i, c + i * c_row, c_row, a + i * a_row, a_row, *rest)
-        self._function = code.end()
+        code.end()
+        return self
 
     def __call__(
         self,
@@ -82,7 +88,7 @@ class Product:
         `beside` is the bytes from `c` to a matrix like it, which is prefetched with it.
         """
         args = c.at, c.row, a.at, a.row, a.column, b.at, b.row, depth, adds, *panels, beside
-        c.at.code.call(self._function, rows, *args, *(x for stream in streams for x in stream))
+        c.at.code.call(self.name, rows, *args, *(x for stream in streams for x in stream))
 
 
 def _tile(

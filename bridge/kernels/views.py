@@ -18,6 +18,8 @@ class View:
     index: jax.Array
     arrays: tuple[jax.Array, ...]
     stacked: bool
+    addresses: jax.Array | None = None
+    """Those of the arrays, which a kernel then takes in their place."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,7 +53,10 @@ def flattened(operands: Sequence[Operand | None]) -> tuple[list[jax.Array], tupl
         if x is None or id(x) in sources:
             continue
         first = len(buffers)
-        if isinstance(x, View):
+        if isinstance(x, View) and x.addresses is not None:
+            sources[id(x)] = Source(first, first + 1, 0, x.addresses.dtype.itemsize, listed=True)
+            buffers += [x.addresses, x.index]
+        elif isinstance(x, View):
             row = x.arrays[0].size // x.arrays[0].shape[0] * x.dtype.itemsize if x.stacked else 0
             sources[id(x)] = Source(first, first + len(x.arrays), int(not x.stacked), row)
             buffers += [*x.arrays, x.index]

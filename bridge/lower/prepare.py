@@ -14,7 +14,7 @@ from bridge.lower.loop import as_function
 from bridge.lower.ordering import compiler_options
 from bridge.lower.regions import partition_spec
 from bridge.lower.table import Array, Destination
-from bridge.passes.pipeline import run_passes
+from bridge.passes.pipeline import OUTERMOST, run_passes
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ def prepare(
 
     Unless `padded`, an argument or a result is whole along an axis that it would split unevenly.
     """
-    program, rewrites = run_passes(program, destination.target)
+    program, rewrites = run_passes(program, destination.target, OUTERMOST)
     mesh = destination.mesh(program.mesh) if program.mesh else None
 
     def sharding(spec: Spec | None) -> jax.sharding.Sharding | None:

@@ -3,6 +3,7 @@
 from jax import lax
 
 from bridge.ir.program import Node
+from bridge.kernels import library
 from bridge.kernels.views import View
 from bridge.lower.table import Array, Context, rule
 
@@ -10,6 +11,16 @@ from bridge.lower.table import Array, Context, rule
 @rule("pick", "row")
 def _view(context: Context, node: Node, index: Array, *arrays: Array) -> View:
     return View(index, arrays, stacked=node.op == "row")
+
+
+@rule("addresses")
+def _addresses(context: Context, node: Node, *arrays: Array) -> Array:
+    return library.addresses(*arrays)
+
+
+@rule("look_up")
+def _look_up(context: Context, node: Node, index: Array, table: Array, *arrays: Array) -> View:
+    return View(index, arrays, stacked=False, addresses=table)
 
 
 @rule("stack")

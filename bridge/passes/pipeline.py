@@ -33,6 +33,7 @@ from bridge.passes.partial_sums import sums_over_devices
 from bridge.passes.recompute import recompute
 from bridge.passes.residuals import save_residuals
 from bridge.passes.rolling import roll_layers
+from bridge.passes.rolling.tables import list_addresses
 from bridge.passes.tokens import thread_token
 from bridge.passes.variance import check_regions
 from bridge.target import Quirk, Target
@@ -95,6 +96,9 @@ PASSES: tuple[Pass, ...] = (
     Pass("rolling", roll_layers),
     Pass("tokens", thread_token, required=True),
 )
+
+OUTERMOST = (*PASSES, Pass("addresses", list_addresses))
+"""For a program whose parameters are an executable's arguments, as a called module's are not."""
 
 
 def run_passes(

@@ -50,7 +50,7 @@ def _start(files: DiskCache | None, format_: str) -> None:
     ways = (False, Method.PACKED), (False, Method.STREAMED), (True, Method.STREAMED)
     # Narrow weights are often widened once they are here.
     products = [Kernel(FORMATS[name], *way).name for name in ("f32", format_) for way in ways]
-    wanted = [names.NORMALIZATION, *attention, *products]
+    wanted = [names.ADDRESSES, names.NORMALIZATION, *attention, *products]
     if files:
         threading.Thread(
             target=_get_ready, args=(files, wanted), name="warm_up", daemon=True
@@ -62,11 +62,13 @@ def _get_ready(files: DiskCache, wanted: Sequence[str]) -> None:
     from bridge.kernels import objects
 
     with _one_at_a_time:
-        if missing := [name for name in (names.POOL, *wanted) if not objects.cached(name, files)]:
+        parts = {name: [names.POOL, *objects.called_by(name), name] for name in wanted}
+        needed = dict.fromkeys(part for each in parts.values() for part in each)
+        if missing := [name for name in needed if not objects.cached(name, files)]:
             _compile_elsewhere(files.folder, missing)
         with library.in_background():
             for name in wanted:
-                if objects.cached(name, files):
+                if all(objects.cached(part, files) for part in parts[name]):
                     library.require(name)
 
 

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from bridge.kernels.products.plan import FORMATS
-from bridge.passes.pipeline import run_passes
+from bridge.passes.pipeline import OUTERMOST, PASSES, run_passes
 from bridge.passes.rolling import layers
 from tests.kernels.formats import weights
 from tests.regions import MESH, Body, program, value
@@ -94,6 +95,36 @@ def test_the_weights_are_not_copied():
     compiled = jitted(program(model.graph(last))).lower(*model.args).compile()
     assert model.rolled(last)
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * WIDTH * WIDTH
+
+
+def listed(whole, passes=OUTERMOST):
+    return run_passes(whole, CPU, passes)[1]["listed_weights"]
+
+
+def test_the_loop_carries_a_table_of_the_weights_addresses_in_their_place():
+    model = Model()
+    whole = program(model.graph(residual_layers(model)[-1]))
+    text = jitted(whole).lower(*model.args).compile().as_text()
+    (loop,) = (line for line in text.splitlines() if " while(" in line)
+    assert listed(whole) == 1
+    assert loop.count(f"f32[{WIDTH},{WIDTH}]") == 0
+
+
+def test_a_donated_weight_is_not_listed():
+    model = Model()
+    last = residual_layers(model)[-1]
+    donated = [x.shape for x in model.params].index((WIDTH, WIDTH), 3)
+    results = last, model.apply("sin", model.noise(WIDTH, WIDTH))
+    whole = replace(program(model.graph(*results)), donate=(donated,))
+    actual = jitted(whole)(*map(jnp.array, model.args))
+    np.testing.assert_allclose(actual[0], model.known[last], atol=1e-4)
+    assert listed(whole) == 0
+
+
+def test_a_called_modules_weights_are_not_listed():
+    """They are its caller's temporaries, whose memory XLA uses again."""
+    model = Model()
+    assert listed(program(model.graph(residual_layers(model)[-1])), PASSES) == 0
 
 
 def test_a_weight_that_all_layers_share_is_read_by_each():

@@ -34,7 +34,7 @@ class Block:
     def __init__(self, module: Raw, kernel: AttentionKernel, lanes: int, buffers: Sequence[str]):
         self.lanes = 8 if kernel.narrow else lanes
         self.width = self.lanes if kernel.narrow else 2 * lanes
-        self._product = Product(module, self.width, self.lanes)
+        self._product = Product("product", self.width, self.lanes).write(module)
         self.code = code = Code(module, "task", 2)
         job, self.index = code.args
         self.at = {name: code.word(job, index) for index, name in enumerate(buffers)}

@@ -4,21 +4,33 @@ import math
 from collections.abc import Callable
 
 from bridge.kernels.affine import Affine
-from bridge.kernels.code import Code, Raw, Variable
+from bridge.kernels.code import Code, Int, Raw, Variable
 from bridge.kernels.floats import Floats
-from bridge.kernels.products.operands import Operands
+from bridge.kernels.names import PREFIX
+from bridge.kernels.products.operands import Job, Operands
 from bridge.kernels.products.plan import ACTIVATIONS, GROUP, JOINS, Kernel
 
 # Formula 7.1.26 of Abramowitz and Stegun gives erfc to 1.5e-7.
 _ERFC_RATE = 0.3275911
 _ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
+_Range = tuple[Int | int, Int]
 
-def write(module: Raw, kernel: Kernel, lanes: int) -> Raw:
-    """`finish(job, top, bottom, left, right)` does these rows and columns of the result."""
-    code = Code(module, "finish", 5)
-    job, top, bottom, left, right = code.args
-    operands = Operands(code, kernel, job)
+
+def function_name(lanes: int) -> str:
+    """All the products share one function, which has an object file of its own."""
+    return f"{PREFIX}finish_{lanes}"
+
+
+def call(operands: Operands, lanes: int, rows: _Range, columns: _Range) -> None:
+    """Finish this part of the result."""
+    operands.code.call(function_name(lanes), operands.job, operands.out_stride, *rows, *columns)
+
+
+def write(module: Raw, lanes: int) -> None:
+    code = Code(module, function_name(lanes), 6)
+    job, stride, top, bottom, left, right = code.args
+    operands = Job(code, job)
     # Two vectors at a time, so that one's long chain of steps overlaps the other's.
     finish, width = operands.finish, 2 * lanes
     addresses, given = (operands.factors, operands.shifts), (finish.scaled, finish.shifted)
@@ -29,7 +41,7 @@ def write(module: Raw, kernel: Kernel, lanes: int) -> Raw:
             code.loop(top, bottom) as row,
             code.loop(left * 4, right * 4, 4 * width) as column,
         ):
-            at = row * operands.out_stride + column
+            at = row * stride + column
             y = Variable(code, affine.apply(Floats.load(operands.out + at, width), column).raw)
             with code.when(finish.joins.equals(JOINS.index("add"))):
                 y.set((Floats.load(operands.other + at, width) + Floats(code, y.get())).raw)
@@ -37,10 +49,10 @@ def write(module: Raw, kernel: Kernel, lanes: int) -> Raw:
             with code.when(finish.joins.equals(JOINS.index("multiply"))):
                 y.set((Floats.load(operands.other + at, width) * Floats(code, y.get())).raw)
             code.store(operands.out + at, y.get())
-    return code.end()
+    code.end()
 
 
-def combining_task(module: Raw, kernel: Kernel, finish: Raw) -> Raw:
+def combining_task(module: Raw, kernel: Kernel, lanes: int) -> Raw:
     """A task adds up a row's parts, in a fixed order that fixes the result, and finishes it."""
     code = Code(module, "combine", 2)
     job, row = code.args
@@ -53,7 +65,7 @@ def combining_task(module: Raw, kernel: Kernel, finish: Raw) -> Raw:
         terms = (Floats.load(x + at, GROUP) for x in (operands.out, operands.partial(part)))
         (next(terms) + next(terms)).store(operands.out + at)
     with code.when(operands.finish.wanted > 0):
-        code.call(finish, job, row, row + 1, 0, operands.made)
+        call(operands, lanes, (row, row + 1), (0, operands.made))
     return code.end()
 
 

@@ -10,21 +10,17 @@ from bridge.kernels.products.plan import Kernel, Method
 
 def write(module: Raw, kernel: Kernel, lanes: int) -> None:
     """`lanes` is how many floats a vector register holds."""
-    finishing, frame = finish.write(module, kernel, lanes), Frame(module, kernel.name)
+    frame = Frame(module, kernel.name)
     code, buffers = frame.code, (*map(frame.argument, range(6)), *map(frame.result, range(2)))
     job = code.record(*buffers, frame.sizes())
     operands = Operands(code, kernel, job)
     sizes, streams = operands.sizes, kernel.method is Method.STREAMED
     if kernel.method is Method.WINOGRAD:
-        with code.when(winograd.run(operands, lanes, finishing)):
+        with code.when(winograd.run(operands, lanes)):
             code.leave()
-    task = (
-        streamed.task(module, kernel, lanes)
-        if streams
-        else packed.task(module, kernel, lanes, finishing)
-    )
+    task = (streamed if streams else packed).task(module, kernel, lanes)
     code.call(pool.RUN, code.address(task), job, sizes.tasks)
     with code.when(sizes.parts > (0 if streams else 1)):
-        combine = finish.combining_task(module, kernel, finishing)
+        combine = finish.combining_task(module, kernel, lanes)
         code.call(pool.RUN, code.address(combine), job, sizes.vectors)
     code.end()

@@ -12,12 +12,11 @@ Read = Callable[[Int], Raw]
 """Gives a row's weights in the current group, as floats that are not yet scaled."""
 
 
-class Operands:
-    """A job is the addresses of a call's buffers and of its sizes. Strides are in bytes."""
+class Job:
+    """The addresses of a call's buffers, and its sizes."""
 
-    def __init__(self, code: Code, kernel: Kernel, job: Int) -> None:
-        self.code, self.format = code, kernel.format
-        self.job = job
+    def __init__(self, code: Code, job: Int) -> None:
+        self.code, self.job = code, job
         words = [code.word(job, index) for index in range(9)]
         self.x, self.weights, self.scales, self.factors, self.shifts, self.other = words[:6]
         self.out, self.scratch, table = words[6:]
@@ -26,6 +25,14 @@ class Operands:
         self.finish = Finish[Int](*(next(numbers) for _ in Finish._fields))
         self.windows = Windows[Int](*(next(numbers) for _ in Windows._fields))
         self.tiles = Tiles[Int](*(next(numbers) for _ in Tiles._fields))
+
+
+class Operands(Job):
+    """A job, as one kernel reads it. Strides are in bytes."""
+
+    def __init__(self, code: Code, kernel: Kernel, job: Int) -> None:
+        super().__init__(code, job)
+        self.format = kernel.format
         rows, columns = self.sizes.rows, self.sizes.columns
         self.summed, self.made = (columns, rows) if kernel.transposed else (rows, columns)
         self.x_stride = self.summed.over(GROUP) * (4 * GROUP)

@@ -9,6 +9,8 @@ from functools import partial
 
 from bridge.kernels import successors
 from bridge.kernels.code import F32, LINE, Code, Int, Raw, Variable, vector
+from bridge.kernels.names import PREFIX
+from bridge.kernels.products import finish
 from bridge.kernels.products.operands import Operands, Read
 from bridge.kernels.products.plan import (
     FEW_VECTORS,
@@ -29,16 +31,22 @@ _PERIODS = (2, 4)
 _Range = tuple[Int, Int]
 
 
-def task(module: Raw, kernel: Kernel, lanes: int, finish: Raw) -> Raw:
+def shared_product(lanes: int) -> Product:
+    """It is most of the time that a kernel takes to compile, and the same for every format."""
+    name = f"{PREFIX}tiles_{lanes}"
+    return Product(name, 2 * lanes, lanes, strides=(None, 4, None), periods=_PERIODS)
+
+
+def task(module: Raw, kernel: Kernel, lanes: int) -> Raw:
     """The function that does one task of a job."""
-    product = Product(module, 2 * lanes, lanes, strides=(None, 4, None), periods=_PERIODS)
-    return _Task(Code(module, "task", 2), kernel, product, finish).code.end()
+    return _Task(Code(module, "task", 2), kernel, lanes).code.end()
 
 
 class _Task:
-    def __init__(self, code: Code, kernel: Kernel, product: Product, finish: Raw) -> None:
+    def __init__(self, code: Code, kernel: Kernel, lanes: int) -> None:
         job, index = code.args
-        self.code, self._product, self._finish = code, product, finish
+        self.code, self._lanes = code, lanes
+        self._product = product = shared_product(lanes)
         self._operands = operands = Operands(code, kernel, job)
         self._transposed, sizes = kernel.transposed, operands.sizes
         self._packed = code.stack(
@@ -150,7 +158,7 @@ class _Task:
             beside=code.select(joins, operands.other - operands.out, 0),
         )
         with code.when(is_whole), code.when(operands.finish.wanted > 0):
-            code.call(self._finish, operands.job, top, top + count, left, right)
+            finish.call(operands, self._lanes, (top, top + count), columns)
 
     def _copy_vectors(self, top: Int, count: Int, k: Int, end: Int) -> Int:
         """Their elements from `k` to `end`. Gives about where those of the next vector are."""

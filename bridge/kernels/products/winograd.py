@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from bridge.kernels import pool
 from bridge.kernels.code import LINE, Code, Int, Raw, Variable
 from bridge.kernels.floats import Floats
+from bridge.kernels.products import finish
 from bridge.kernels.products.operands import Operands
 from bridge.kernels.products.plan import MOST_TILES, SUMMED_FLOATS, TRANSFORMED_FLOATS, WINOGRAD
 from bridge.kernels.tile import Matrix, Product, Stream
@@ -26,7 +27,7 @@ _PERIOD = 4
 _Range = tuple[Int, Int]
 
 
-def run(operands: Operands, lanes: int, finish: Raw) -> Raw:
+def run(operands: Operands, lanes: int) -> Raw:
     """Runs the job, and gives whether every sum was finite."""
     code, module = operands.code, operands.code.module
     code.store(operands.scratch, 0)
@@ -34,7 +35,7 @@ def run(operands: Operands, lanes: int, finish: Raw) -> Raw:
     with code.when(operands.tiles.shared > 0):
         task, panels = _weights_task(module, lanes, weights), operands.made // (2 * lanes)
         code.call(pool.RUN, code.address(task), operands.job, panels)
-    task = _TilesTask(module, lanes, weights, finish).code.end()
+    task = _TilesTask(module, lanes, weights).code.end()
     code.call(pool.RUN, code.address(task), operands.job, operands.tiles.tasks)
     return code.word(operands.scratch, 0).equals(0)
 
@@ -101,9 +102,10 @@ def _weights_task(module: Raw, lanes: int, weights: Raw) -> Raw:
 class _TilesTask:
     """A task is a block of tiles and a span of the result's channels."""
 
-    def __init__(self, module: Raw, lanes: int, weights: Raw, finish: Raw) -> None:
+    def __init__(self, module: Raw, lanes: int, weights: Raw) -> None:
         periods = (_PERIOD,) * (8 * lanes // LINE)
-        self._product = Product(module, 2 * lanes, lanes, (None, 4, 8 * lanes), periods)
+        strides = None, 4, 8 * lanes
+        self._product = Product("product", 2 * lanes, lanes, strides, periods).write(module)
         self.code = code = Code(module, "tiles_task", 2)
         job, index = code.args
         self._operands = operands = Operands(code, WINOGRAD, job)
@@ -142,7 +144,7 @@ class _TilesTask:
             start, height, breadth = self._result(tile)
             width = operands.windows.width
             with code.loop(start, start + height * width, width) as row:
-                code.call(finish, job, row, row + breadth, first, last)
+                finish.call(operands, lanes, (row, row + breadth), (first, last))
 
     def _find_places(self, top: Int) -> None:
         code, windows = self.code, self._operands.windows

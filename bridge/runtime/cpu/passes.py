@@ -7,6 +7,7 @@ from jax.extend import xla
 
 from bridge import kernels
 from bridge.kernels import library
+from bridge.runtime.cpu.addresses import check_tables
 from bridge.runtime.cpu.fft_layout import make_ffts_row_major
 from bridge.runtime.cpu.ordering import order_collectives
 from bridge.runtime.cpu.overlap import separate_overlapping_updates
@@ -38,6 +39,7 @@ def register(target: Target, devices: int) -> None:
         module = scheduled
         for each in wanted:
             module = each.run(module) or module
+        check_tables(module)
         # Our kernels compile beside XLA's passes, and it looks for them next.
         library.wait(module)
         return None if module is scheduled else module

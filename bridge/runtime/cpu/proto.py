@@ -33,6 +33,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "fusion_kind": (11, "string"),
         "tuple_index": (13, "int64"),
         "slice_dimensions": (17, ["Slice"]),
+        "target": (28, "string"),
         "id": (35, "int64"),
         "operand_ids": (36, ["int64"]),
         "control_predecessor_ids": (37, ["int64"]),
@@ -55,10 +56,16 @@ _SCHEMA: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Sequence": {"instruction_ids": (1, ["int64"])},
     "Scheduled": {"computation_id": (1, "int64"), "sequence": (2, "Sequence")},
     "Schedule": {"entries": (1, ["Scheduled"])},
+    "Alias": {"parameter_number": (2, "int64")},
+    "Aliases": {"entries": (1, ["Alias"])},
+    "Donor": {"parameter_number": (1, "int64")},
+    "Donors": {"entries": (1, ["Donor"])},
     "Module": {
         "computations": (3, ["Computation"]),
         "entry_computation_id": (6, "int64"),
         "schedule": (7, "Schedule"),
+        "aliases": (8, "Aliases"),
+        "donors": (18, "Donors"),
     },
 }
 
