@@ -25,6 +25,7 @@ from bridge.passes import (
     weights,
 )
 from bridge.passes.attention import raise_attention
+from bridge.passes.constants import precompute
 from bridge.passes.dead_ports import drop_dead_ports
 from bridge.passes.layouts import plan_layouts
 from bridge.passes.microbatches import accumulate
@@ -94,6 +95,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("open_regions", open_regions, required=True),
     Pass("recompute", recompute, required=True),
     Pass("rolling", roll_layers),
+    Pass("constants", precompute),
     Pass("tokens", thread_token, required=True),
 )
 

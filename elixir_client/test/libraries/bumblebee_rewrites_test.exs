@@ -54,7 +54,10 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
   test "a deep Llama compiles one layer for the prompt and one for each token" do
     {_spec, _model, predict, params} = deep = llama(6)
     params = NxBridge.quantize(params)
-    assert %{rolled_layers: 12, stacked_cache: _} = generating(put_elem(deep, 3, params))
+
+    assert %{rolled_layers: 12, stacked_cache: _, listed_weights: _, precomputed: _} =
+             generating(put_elem(deep, 3, params))
+
     assert %{rolled_layers: 6} = against_plain(&predict.(&1, &2).logits, [params, @inputs])
   end
 
