@@ -1,13 +1,13 @@
 """The innermost loop of a product: a tile of sums that stays in the registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from bridge.kernels.code import F32, LINE, Code, Int, Raw, Variable, raw, vector, zeros
 
 _UNROLLED = 4
-_ARGUMENTS = 13
+_ARGUMENTS = 14
 """Of a product and of a tile, before those of the streams."""
 
 Strides = tuple[int | None, int | None, int | None]
@@ -33,6 +33,19 @@ class Stream(NamedTuple):
     """From one address to the next."""
 
 
+class Sum(NamedTuple):
+    """One register of a tile."""
+
+    total: Variable
+    target: Int
+    column: Int
+    """In bytes, from the first of `c`."""
+
+
+Ending = Callable[[Int, Sequence[Sum]], None]
+"""Writes the code that changes a tile's sums before they are stored, given a call's `ending`."""
+
+
 class Product:
     """Writes `c = a @ b` or `c += a @ b`, for panels of `b` and `c` that are `width` columns wide.
 
@@ -46,13 +59,14 @@ class Product:
         lanes: int,
         strides: Strides = (None, None, None),
         periods: Sequence[int] = (),
+        end: Ending | None = None,
     ) -> None:
         """`periods` has, for each stream, the steps along the summed axis between prefetches."""
         self._heights = (6, 4) if width > lanes else (8, 4)
         # With AVX-512's 32 registers a tile takes two panels, and so loads less for each product.
         groups = (2, 1) if lanes == 16 else (1,)
         self.name, self.height, self.width, self.together = name, self._heights[0], width, groups[0]
-        self._form = groups, width, lanes, strides, periods
+        self._form = groups, width, lanes, strides, end, periods
 
     def write(self, module: Raw) -> Self:
         """Its function, which is called by name, and so may be in another module."""
@@ -82,13 +96,15 @@ class Product:
         panels: tuple[Int, Int | int],
         streams: Sequence[Stream] = (),
         beside: Int | int = 0,
+        ending: Int | int = 0,
     ) -> None:
         """`panels` is their number, and the bytes from one of `b` to the next.
 
         `beside` is the bytes from `c` to a matrix like it, which is prefetched with it.
         """
-        args = c.at, c.row, a.at, a.row, a.column, b.at, b.row, depth, adds, *panels, beside
-        c.at.code.call(self.name, rows, *args, *(x for stream in streams for x in stream))
+        args = c.at, c.row, a.at, a.row, a.column, b.at, b.row, depth, adds, *panels
+        ahead = (x for stream in streams for x in stream)
+        c.at.code.call(self.name, rows, *args, beside, ending, *ahead)
 
 
 def _tile(
@@ -98,6 +114,7 @@ def _tile(
     width: int,
     lanes: int,
     strides: Strides,
+    end: Ending | None,
     periods: Sequence[int],
 ) -> Raw:
     """It takes as many panels at a time as the first of `groups` that fits.
@@ -106,7 +123,7 @@ def _tile(
     """
     code = Code(module, module.get_unique_name("tile"), _ARGUMENTS + 3 * len(periods))
     left, c, c_row, a, a_row, a_column, b, b_row, depth, adds, panels, b_panel, *rest = code.args
-    beside, *rest = rest
+    beside, ending, *rest = rest
     streams = [Stream(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
     a_row, a_column, b_row = (
         Int(code, raw(known or given))
@@ -154,12 +171,16 @@ def _tile(
         with code.when(adds > 0):
             for total, target in zip(flat, targets, strict=True):
                 total.set(code.builder.fadd(total.get(), code.load(target, floats)))
+        if end:
+            columns = [panel * (width * 4) + (n * width * 4 + at) for n, at in places] * height
+            with code.when(ending > 0):
+                end(ending, list(map(Sum, flat, targets, columns)))
         for total, target in zip(flat, targets, strict=True):
             code.store(target, total.get())
 
     done: Int | int = 0
     for count in groups:
-        with code.loop(done, end := panels - panels % count, count) as panel:
+        with code.loop(done, stop := panels - panels % count, count) as panel:
             multiply(panel, count)
-        done = end
+        done = stop
     return code.end()

@@ -1,7 +1,7 @@
 """What follows a product while its sums are still in the cache: scale, shift, join and activate."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from bridge.kernels.affine import Affine
 from bridge.kernels.code import Code, Int, Raw, Variable
@@ -9,6 +9,7 @@ from bridge.kernels.floats import Floats
 from bridge.kernels.names import PREFIX
 from bridge.kernels.products.operands import Job, Operands
 from bridge.kernels.products.plan import ACTIVATIONS, GROUP, JOINS, Kernel
+from bridge.kernels.tile import Sum
 
 # Formula 7.1.26 of Abramowitz and Stegun gives erfc to 1.5e-7.
 _ERFC_RATE = 0.3275911
@@ -50,6 +51,33 @@ def write(module: Raw, lanes: int) -> None:
                 y.set((Floats.load(operands.other + at, width) * Floats(code, y.get())).raw)
             code.store(operands.out + at, y.get())
     code.end()
+
+
+def fits_a_tile(operands: Job) -> Raw:
+    """Whether the steps are few enough to take in the registers, which saves a second pass."""
+    finish, builder = operands.finish, operands.code.builder
+    return builder.and_(
+        finish.activation < ACTIVATIONS.index("gelu"), finish.joins < JOINS.index("multiply")
+    )
+
+
+def in_tile(ending: Int, sums: Sequence[Sum]) -> None:
+    """`ending` is the address of the job, and of the bytes before the first column."""
+    code = ending.code
+    operands, left = Job(code, code.word(ending, 0)), code.word(ending, 1)
+    finish, lanes = operands.finish, sums[0].total.get().type.count
+
+    def step(wanted: Raw, change: Callable[[Floats, Sum], Floats]) -> None:
+        with code.when(wanted):
+            for each in sums:
+                each.total.set(change(Floats(code, each.total.get()), each).raw)
+
+    factors, shifts = operands.factors + left, operands.shifts + left
+    beside = operands.other - operands.out
+    step(finish.scaled > 0, lambda y, at: y * Floats.load(factors + at.column, lanes))
+    step(finish.shifted > 0, lambda y, at: y + Floats.load(shifts + at.column, lanes))
+    step(finish.joins > 0, lambda y, at: Floats.load(at.target + beside, lanes) + y)
+    step(finish.activation > 0, lambda y, _at: _relu(y))
 
 
 def combining_task(module: Raw, kernel: Kernel, lanes: int) -> Raw:

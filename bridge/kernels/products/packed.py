@@ -34,7 +34,7 @@ _Range = tuple[Int, Int]
 def shared_product(lanes: int) -> Product:
     """It is most of the time that a kernel takes to compile, and the same for every format."""
     name = f"{PREFIX}tiles_{lanes}"
-    return Product(name, 2 * lanes, lanes, strides=(None, 4, None), periods=_PERIODS)
+    return Product(name, 2 * lanes, lanes, (None, 4, None), _PERIODS, finish.in_tile)
 
 
 def task(module: Raw, kernel: Kernel, lanes: int) -> Raw:
@@ -146,6 +146,8 @@ class _Task:
         start, stride, panel = map(partial(code.select, self._packs), packed, in_place)
         is_whole = code.builder.and_(end.equals(operands.summed), operands.sizes.parts.equals(1))
         joins = code.builder.and_(is_whole, operands.finish.joins > 0)
+        ends = code.builder.and_(is_whole, operands.finish.wanted > 0)
+        in_tile = code.builder.and_(ends, finish.fits_a_tile(operands))
         product(
             Matrix(self._out + top * operands.out_stride + left * 4, operands.out_stride),
             x,
@@ -156,8 +158,9 @@ class _Task:
             panels=(panels, panel),
             streams=(weights, vectors),
             beside=code.select(joins, operands.other - operands.out, 0),
+            ending=code.select(in_tile, code.record(operands.job, left * 4), 0),
         )
-        with code.when(is_whole), code.when(operands.finish.wanted > 0):
+        with code.when(code.builder.xor(ends, in_tile)):
             finish.call(operands, self._lanes, (top, top + count), columns)
 
     def _copy_vectors(self, top: Int, count: Int, k: Int, end: Int) -> Int:
