@@ -47,11 +47,15 @@ def compile_object(write: Callable[[Raw], None]) -> bytes:
     write(source)
     module = binding.parse_assembly(str(source))
     module.verify()
+    # The loops are written as they should run. LLVM's usual passes would double the time, for
+    # code that is no faster.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
     options = binding.create_pipeline_tuning_options(speed_level=1)
-    # The loops are written as they should run.
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    passes = binding.create_pass_builder(target, options)
-    passes.getModulePassManager().run(module, passes)
+    passes.run(module, binding.create_pass_builder(target, options))
     return bytes(target.emit_object(module))
 
 
