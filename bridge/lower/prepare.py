@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,10 +12,10 @@ from bridge.ir.program import Program, Value
 from bridge.ir.sharding import Spec
 from bridge.lower import uneven
 from bridge.lower.loop import as_function
-from bridge.lower.ordering import compiler_options
 from bridge.lower.regions import partition_spec
 from bridge.lower.table import Array, Destination
 from bridge.passes.pipeline import OUTERMOST, run_passes
+from bridge.target import Quirk, Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +80,19 @@ def prepare(
         out_shardings=[sharding(spec) for spec in output_specs],
         donate_argnums=program.donate,
         keep_unused=True,
-        compiler_options=compiler_options(program, destination.target),
+        compiler_options=_compiler_options(program, destination.target),
     )
     return Prepared(jitted, arguments, program.body.contains("callback"), rewrites, program)
+
+
+def _compiler_options(program: Program, target: Target) -> dict[str, Any] | None:
+    options: dict[str, Any] = {}
+    if target.has(Quirk.DROPPED_BARRIERS) and not target.foreign and program.body.contains("after"):
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    if program.body.contains("look_up"):
+        # Our kernels do a rolled model's work, and the rest runs no faster for a slower compile.
+        options["xla_backend_optimization_level"] = 1
+    return options or None
 
 
 def _with_uneven_splits(
