@@ -51,12 +51,15 @@ defmodule NxBridge.Common.Cache do
   end
 
   @spec fetch(kind(), term(), (-> value)) :: value when value: term()
-  def fetch(kind, key, fun) do
+  def fetch(kind, key, fun), do: fetch_weakly(kind, key, fn _weak -> fun.() end)
+
+  # `fun` gets the key as it is stored, which differs only if it holds a tensor.
+  defp fetch_weakly(kind, key, fun) do
     with nil <- read(kind, key),
          weak = Captured.key(key),
          nil <- if(weak !== key, do: read(kind, weak)) do
       Lock.with_lock({kind, :erlang.phash2(weak, 2 ** 32)}, fn ->
-        read(kind, weak) || write(kind, weak, fun.())
+        read(kind, weak) || write(kind, weak, fun.(weak))
       end)
     end
   end
@@ -74,7 +77,7 @@ defmodule NxBridge.Common.Cache do
         id
 
       _other ->
-        {id, plain?} = fetch(:functions, fun, fn -> {make_ref(), Captured.handles(fun) == []} end)
+        {id, plain?} = fetch_weakly(:functions, fun, &{make_ref(), &1 === fun})
         if plain?, do: Process.put(__MODULE__, {fun, id})
         id
     end
