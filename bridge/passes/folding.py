@@ -48,7 +48,10 @@ def _fold(b: Builder, node: Node, layer: Value, y: Value) -> Values | None:
     if source is None or source.attrs.get("joins", "none") != "none":
         return None
     is_active = source.attrs.get("activation", "none") != "none"
-    joins = node.op == "multiply" or (node.op == "add" and not is_active and not _is_row(y))
+    # With one vector a row is also a whole tensor. As a scale, it leaves room for what follows.
+    scales = _is_row(y) and not is_active and [*map(number, source.inputs[-2:])] == [1, 0]
+    adds = node.op == "add" and not is_active and not _is_row(y)
+    joins = adds or (node.op == "multiply" and not scales)
     if joins and y.type == layer.type and source.op != "normalize" and number(y) is None:
         return _again(b, source, (*source.inputs, y), joins=node.op)
     if is_active or not _is_row(y):
@@ -59,6 +62,21 @@ def _fold(b: Builder, node: Node, layer: Value, y: Value) -> Values | None:
         return _again(b, source, (*operands, scale, _combined(b, node.op, shift, y)))
     shift = shift if number(shift) == 0 else b.op(node.op, shift, y)
     return _again(b, source, (*operands, _combined(b, node.op, scale, y), shift))
+
+
+@RULES.on(op("reshape", op("weight_product", name="layer")), "reshaped_product")
+def _reshape_first(b: Builder, node: Node, layer: Value) -> Values | None:
+    """A layer that flattens its vectors restores their axes, which would hide what follows it."""
+    source, (*leading, made) = layer.producer, node.type.shape or (0,)
+    assert source
+    is_plain = source.attrs["joins"] == "none" and source.attrs["spec"] is None
+    keeps_rows = (made, node.type.dtype) == (layer.shape[-1], layer.dtype)
+    if not (is_plain and keeps_rows and b.uses(layer) == 1 and b.wrote(source)):
+        return None
+    x, *rest = source.inputs
+    return b.emit(
+        source.op, (b.reshape(x, (*leading, x.shape[-1])), *rest), [node.type], source.attrs
+    )
 
 
 def _is_row(y: Value) -> bool:

@@ -14,6 +14,7 @@ from tests.regions import MESH, Body, program, value
 from tests.targets import CPU, CUDA, jitted
 
 WIDTH, DEPTH = 256, 5
+PRODUCT = {"contract": [[1], [0]], "batch": [[], []]}
 NAMES = {"float32": "f32", "bfloat16": "bf16", "int8": "s8", "int32": "s32"}
 
 
@@ -58,7 +59,7 @@ class Model(Body):
     def dense(self, x, w, divisor=None):
         """The divisor keeps a layer from magnifying the rounding of the one before."""
         product = self.known[x] @ self.known[w]
-        y = self.make("dot", [x, w], product, contract=[[1], [0]], batch=[[], []])
+        y = self.make("dot", [x, w], product, **PRODUCT)
         divisor = divisor or 2.0 ** np.round(np.log2(16 * self.known[w].std()))
         return self.apply("tanh", self.apply("multiply", y, self.number(1 / divisor)))
 
@@ -108,6 +109,21 @@ def test_the_loop_carries_a_table_of_the_weights_addresses_in_their_place():
     (loop,) = (line for line in text.splitlines() if " while(" in line)
     assert listed(whole) == 1
     assert loop.count(f"f32[{WIDTH},{WIDTH}]") == 0
+
+
+@pytest.mark.parametrize(("stored", "tables"), [(np.float32, 2), (np.int32, 1)])
+def test_a_reshaped_argument_is_listed_unless_it_is_also_cast(stored, tables):
+    model = Model()
+    x = model.noise(3, WIDTH)
+    for _ in range(DEPTH):
+        given = model.given(model.random.integers(-3, 3, (2, WIDTH // 2)).astype(stored))
+        scale = model.make("reshape", [given], model.known[given].ravel())
+        w = model.weight()
+        y = model.make("dot", [x, w], model.known[x] @ model.known[w], **PRODUCT)
+        x = model.apply("tanh", model.apply("multiply", y, scale))
+        x = model.apply("multiply", x, model.number(1 / 64))
+    assert model.check(x) >= DEPTH - 1
+    assert listed(program(model.graph(x))) == tables
 
 
 def test_a_donated_weight_is_not_listed():

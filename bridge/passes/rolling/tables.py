@@ -5,7 +5,7 @@ Most of XLA's passes, and each call of a kernel, take time for every tensor that
 
 from dataclasses import replace
 
-from bridge.ir.pattern import op
+from bridge.ir.pattern import made_by, op
 from bridge.ir.program import Node, Program, Value
 from bridge.ir.rewrite import Builder, Compilation, Rule, rewrite
 from bridge.ir.types import DTYPES, TensorType
@@ -17,7 +17,7 @@ def list_addresses(program: Program, compilation: Compilation) -> Program:
         return program
     # XLA may free or reuse any other tensor once it has seen the last op that reads it.
     lasting = set(body.params) - {body.params[index] for index in program.donate}
-    columns = (node.inputs[1:] for node in body.walk() if node.op == "pick")
+    columns = (_stored(node) for node in body.walk() if node.op == "pick")
     tables = {
         column: Node("addresses", column, (Value(TensorType(DTYPES["u64"], (len(column),))),))
         for column in columns
@@ -25,11 +25,20 @@ def list_addresses(program: Program, compilation: Compilation) -> Program:
     }
 
     def look_up(b: Builder, pick: Node) -> tuple[Value, ...] | None:
-        index, column = pick.inputs[0], pick.inputs[1:]
-        if column not in tables:
-            return None
-        return b.emit("look_up", (index, *tables[column].outputs, *column), [pick.type])
+        (index, *column), table = pick.inputs, tables.get(_stored(pick))
+        return table and b.emit("look_up", (index, *table.outputs, *column), [pick.type])
 
     body = replace(body, nodes=(*tables.values(), *body.nodes))
     rules = [Rule("listed_weights", op("pick"), look_up)]
     return replace(program, body=rewrite(body, rules, compilation))
+
+
+def _stored(pick: Node) -> tuple[Value, ...]:
+    """The tensors whose bytes it picks from. A reshape does not move them."""
+
+    def source(x: Value) -> Value:
+        while (node := made_by(x, "reshape")) and node.inputs[0].dtype is x.dtype:
+            x = node.inputs[0]
+        return x
+
+    return tuple(map(source, pick.inputs[1:]))

@@ -63,6 +63,30 @@ defmodule NxBridge.Passes.LayersTest do
     assert %{weight_kernel: 3, folded_into_kernel: 1} = against_plain(fun, args)
   end
 
+  defp flat_dense(x, w, seed), do: x |> Nx.reshape({:auto, 256}) |> dense(w, seed)
+
+  test "a product of flattened vectors takes its scale, and what follows its reshape" do
+    fun = fn x, w, scale ->
+      layer = &(x |> flat_dense(w, &1) |> Nx.multiply(scale) |> Nx.reshape(Nx.shape(x)))
+      {Nx.add(layer.(1), x), Nx.multiply(layer.(2), silu(layer.(3)))}
+    end
+
+    for shape <- [{1, 1, 256}, {2, 35, 256}] do
+      args = [wave(shape), Nx.divide(wave({256, 256}), 8), wave({1, 256})]
+      assert %{reshaped_product: 3, folded_into_kernel: 6} = against_plain(fun, args)
+    end
+  end
+
+  test "a reshape that splits a product's columns, or is not its only reader, stays after it" do
+    fun = fn x, w ->
+      shared = flat_dense(x, w, 2)
+      {x |> flat_dense(w, 1) |> Nx.reshape({12, 128}), Nx.reshape(shared, {3, 2, 256}), shared}
+    end
+
+    rewrites = against_plain(fun, [wave({2, 3, 256}), Nx.divide(wave({256, 256}), 8)])
+    assert {rewrites.weight_kernel, rewrites[:reshaped_product]} == {2, nil}
+  end
+
   defp mean(x, axis \\ -1), do: Nx.mean(x, axes: [axis], keep_axes: true)
   defp variance(x, axis \\ -1), do: x |> Nx.pow(2) |> mean(axis) |> Nx.add(1.0e-5)
 
