@@ -101,6 +101,7 @@ class Product:
         """`panels` is their number, and the bytes from one of `b` to the next.
 
         `beside` is the bytes from `c` to a matrix like it, which is prefetched with it.
+        Unless `ending` is 0, the sums go through `end`, which is given it.
         """
         args = c.at, c.row, a.at, a.row, a.column, b.at, b.row, depth, adds, *panels
         ahead = (x for stream in streams for x in stream)

@@ -9,13 +9,21 @@ import pytest
 from bridge.kernels.products.plan import FORMATS
 from bridge.passes.pipeline import OUTERMOST, PASSES, run_passes
 from bridge.passes.rolling import layers
+from bridge.runtime.cpu.addresses import check_tables
 from tests.kernels.formats import weights
 from tests.regions import MESH, Body, program, value
+from tests.runtime.cpu.passes import applying
 from tests.targets import CPU, CUDA, jitted
 
 WIDTH, DEPTH = 256, 5
 PRODUCT = {"contract": [[1], [0]], "batch": [[], []]}
 NAMES = {"float32": "f32", "bfloat16": "bf16", "int8": "s8", "int32": "s32"}
+
+
+@pytest.fixture(autouse=True)
+def checked_tables():
+    with applying(check_tables):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -124,6 +132,15 @@ def test_a_reshaped_argument_is_listed_unless_it_is_also_cast(stored, tables):
         x = model.apply("multiply", x, model.number(1 / 64))
     assert model.check(x) >= DEPTH - 1
     assert listed(program(model.graph(x))) == tables
+
+
+def test_listed_weights_may_also_be_returned_and_read_by_xla():
+    model = Model()
+    last = residual_layers(model)[-1]
+    first, second, *_ = [x for x in model.params if x.shape == (WIDTH, WIDTH)][1:]
+    turned = model.make("transpose", [second], model.known[second].T, axes=[1, 0])
+    assert model.check(last, first, turned) >= DEPTH - 1
+    assert listed(program(model.graph(last, first, turned))) == 1
 
 
 def test_a_donated_weight_is_not_listed():

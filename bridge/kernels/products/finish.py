@@ -56,9 +56,9 @@ def write(module: Raw, lanes: int) -> None:
 def fits_a_tile(operands: Job) -> Raw:
     """Whether the steps are few enough to take in the registers, which saves a second pass."""
     finish, builder = operands.finish, operands.code.builder
-    return builder.and_(
-        finish.activation < ACTIVATIONS.index("gelu"), finish.joins < JOINS.index("multiply")
-    )
+    plain, relu = (finish.activation.equals(ACTIVATIONS.index(x)) for x in ("none", "relu"))
+    gates = finish.joins.equals(JOINS.index("multiply"))
+    return builder.and_(builder.or_(plain, relu), builder.not_(gates))
 
 
 def in_tile(ending: Int, sums: Sequence[Sum]) -> None:

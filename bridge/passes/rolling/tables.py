@@ -1,6 +1,6 @@
 """Has a loop over layers find their weights in a table of addresses, which it carries instead.
 
-Most of XLA's passes, and each call of a kernel, take time for every tensor that the loop carries.
+Most of XLA's passes take time for every tensor that the loop carries.
 """
 
 from dataclasses import replace
@@ -25,8 +25,10 @@ def list_addresses(program: Program, compilation: Compilation) -> Program:
     }
 
     def look_up(b: Builder, pick: Node) -> tuple[Value, ...] | None:
-        (index, *column), table = pick.inputs, tables.get(_stored(pick))
-        return table and b.emit("look_up", (index, *table.outputs, *column), [pick.type])
+        if (table := tables.get(_stored(pick))) is None:
+            return None
+        index, *column = pick.inputs
+        return b.emit("look_up", (index, *table.outputs, *column), [pick.type])
 
     body = replace(body, nodes=(*tables.values(), *body.nodes))
     rules = [Rule("listed_weights", op("pick"), look_up)]

@@ -12,8 +12,7 @@ def check_tables(scheduled: bytes) -> None:
     if names.ADDRESSES.encode() not in scheduled:
         return
     module = Module.FromString(scheduled)
-    donations = *module.aliases.entries, *module.donors.entries
-    donated = {donation.parameter_number for donation in donations}
+    donated = {alias.parameter_number for alias in module.aliases.entries}
     for computation in module.computations:
         is_entry = computation.id == module.entry_computation_id
         lasting = {

@@ -58,14 +58,11 @@ _SCHEMA: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Schedule": {"entries": (1, ["Scheduled"])},
     "Alias": {"parameter_number": (2, "int64")},
     "Aliases": {"entries": (1, ["Alias"])},
-    "Donor": {"parameter_number": (1, "int64")},
-    "Donors": {"entries": (1, ["Donor"])},
     "Module": {
         "computations": (3, ["Computation"]),
         "entry_computation_id": (6, "int64"),
         "schedule": (7, "Schedule"),
         "aliases": (8, "Aliases"),
-        "donors": (18, "Donors"),
     },
 }
 

@@ -26,9 +26,10 @@ def test_it_holds_each_arguments_address():
     [
         (lambda x, y: library.addresses(x, y + 1), ()),
         (lambda x, y: (library.addresses(x, y), x + 1), (1,)),
+        (lambda x, y: (library.addresses(x, y), (x + 1).reshape(2, 4)), (1,)),
         (lambda x, y: jax.lax.map(lambda row: library.addresses(row, y), x), ()),
     ],
-    ids=["temporary", "donated", "in a loop"],
+    ids=["temporary", "donated", "donated to another shape", "in a loop"],
 )
 def test_anything_else_is_refused(function, donated):
     with pytest.raises(Exception, match="XLA may move the weights"):
