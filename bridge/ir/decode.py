@@ -1,5 +1,6 @@
 """Bytes to a `Program`, refusing whatever is malformed before anything is lowered."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -132,13 +133,14 @@ class _GraphReader:
 
     def _node(self, raw: object, depth: int) -> Node:
         op, inputs, outputs, attrs, graphs, label = expect_row(raw, 6, "a node")
+        # Each node's own copy of a name would keep the decoded lists' memory from being freed.
         return Node(
-            op=expect(op, str, "a node's op"),
+            op=sys.intern(expect(op, str, "a node's op")),
             inputs=self._read(inputs),
             attrs=parse_attributes(op, attrs),
             graphs=tuple(self.graph(g, depth + 1) for g in expect(graphs, list, "a node's graphs")),
             outputs=self._define(outputs),
-            label=expect(label, str, "a node's label"),
+            label=sys.intern(expect(label, str, "a node's label")),
         )
 
     def _define(self, raw: object) -> tuple[Value, ...]:

@@ -67,7 +67,9 @@ def may_fire(graph: Graph, rules: Sequence[Rule]) -> bool:
     """False if a sweep would find nothing to rewrite, which is far quicker to tell."""
     patterns = [rule.pattern for rule in rules if graph.contains(*rule.pattern.ops)]
     return any(
-        node.op in pattern.ops and may_match(pattern, node)
+        node.op in pattern.ops
+        and may_match(pattern, node)
+        and (pattern.where is None or pattern.where(node))
         for node in (graph.walk() if patterns else ())
         for pattern in patterns
     )

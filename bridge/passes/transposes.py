@@ -25,7 +25,7 @@ def _swapped_product(b: Builder, node: Node, dot: Value, x: Value, y: Value) -> 
     return b.op("dot", y, x, dtype=dot.dtype, contract=contract[::-1], batch=batch[::-1])
 
 
-@RULES.on(op("dot", "x", "y"), "swapped_product")
+@RULES.on(op("dot", "x", "y", where=lambda x: x.inputs[0].type.size >= _HUGE), "swapped_product")
 def _smaller_operand_first(b: Builder, node: Node, x: Value, y: Value) -> Value | None:
     """XLA transposes a first operand whose summed axes lead, such as the gradient of all logits."""
     contract, size = node.attrs["contract"], node.type.size
@@ -33,7 +33,7 @@ def _smaller_operand_first(b: Builder, node: Node, x: Value, y: Value) -> Value 
         b.partitioned
         or node.attrs["batch"][0]
         or len(x.shape) - 1 in contract[0]
-        or x.type.size < max(_HUGE, 1.5 * (y.type.size + size))
+        or x.type.size < 1.5 * (y.type.size + size)
     ):
         return None
     swapped = b.op("dot", y, x, dtype=node.type.dtype, contract=contract[::-1], batch=((), ()))
