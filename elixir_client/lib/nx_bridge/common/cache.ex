@@ -77,7 +77,8 @@ defmodule NxBridge.Common.Cache do
         id
 
       _other ->
-        {id, plain?} = fetch_weakly(:functions, fun, &{make_ref(), &1 === fun})
+        entry = &{make_ref(), &1 === fun or Captured.handles(fun) == []}
+        {id, plain?} = fetch_weakly(:functions, fun, entry)
         if plain?, do: Process.put(__MODULE__, {fun, id})
         id
     end
