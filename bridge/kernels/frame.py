@@ -58,13 +58,13 @@ class Frame:
         return self._address(_FRAME_ATTRIBUTES, _SIZES, _ARRAY_DATA)
 
     def _address(self, table: int, index: int, field: int) -> Int:
-        word = self.code.word
-        return word(word(word(self._frame, table), index), field)
+        return _data(self.code.word(self._frame, table), index, field)
 
 
-def _data(buffers: Int, position: Int) -> Int:
-    word = buffers.code.word
-    return word(word(buffers + position * 8, 0), _BUFFER_DATA)
+def _data(table: Int, index: Int | int, field: int = _BUFFER_DATA) -> Int:
+    """Where the elements are, of one of the buffers or arrays that a table points to."""
+    word = table.code.word
+    return word(word(table + index * 8, 0), field)
 
 
 def _write_finder(module: Raw) -> Raw:

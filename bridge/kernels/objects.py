@@ -37,8 +37,10 @@ def called_by(name: str) -> list[str]:
     """The functions that a kernel shares with others. Each has an object file of the same name."""
     if (kernel := products.KERNELS.get(name)) is None:
         return []
-    lanes, packs = machine.lanes(), kernel.method is not products.Method.STREAMED
-    return [finish.function_name(lanes), *[packed.shared_product(lanes).name] * packs]
+    lanes = machine.lanes()
+    if kernel.method is products.Method.STREAMED:
+        return [finish.function_name(lanes)]
+    return [finish.function_name(lanes), packed.shared_product(lanes).name]
 
 
 def _write(name: str, module: Raw) -> None:

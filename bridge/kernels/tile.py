@@ -62,16 +62,22 @@ class Product:
         end: Ending | None = None,
     ) -> None:
         """`periods` has, for each stream, the steps along the summed axis between prefetches."""
+        self.name, self.width = name, width
+        self._lanes, self._strides, self._periods, self._end = lanes, strides, periods, end
         self._heights = (6, 4) if width > lanes else (8, 4)
         # With AVX-512's 32 registers a tile takes two panels, and so loads less for each product.
-        groups = (2, 1) if lanes == 16 else (1,)
-        self.name, self.height, self.width, self.together = name, self._heights[0], width, groups[0]
-        self._form = groups, width, lanes, strides, end, periods
+        self._groups = (2, 1) if lanes == 16 else (1,)
+        self.height, self.together = self._heights[0], self._groups[0]
 
     def write(self, module: Raw) -> Self:
         """Its function, which is called by name, and so may be in another module."""
-        heights, periods = self._heights, self._form[-1]
-        tiles = [_tile(module, height, *self._form) for height in heights]
+        heights, periods = self._heights, self._periods
+        tiles = [
+            _tile(
+                module, x, self._groups, self.width, self._lanes, self._strides, periods, self._end
+            )
+            for x in heights
+        ]
         code = Code(module, self.name, _ARGUMENTS + 3 * len(periods))
         rows, c, c_row, a, a_row, *rest = code.args
         with (
@@ -115,8 +121,8 @@ def _tile(
     width: int,
     lanes: int,
     strides: Strides,
-    end: Ending | None,
     periods: Sequence[int],
+    end: Ending | None,
 ) -> Raw:
     """It takes as many panels at a time as the first of `groups` that fits.
 

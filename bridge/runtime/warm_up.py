@@ -66,9 +66,10 @@ def _get_ready(files: DiskCache, wanted: Sequence[str]) -> None:
         needed = dict.fromkeys(part for each in parts.values() for part in each)
         if missing := [name for name in needed if not objects.cached(name, files)]:
             _compile_elsewhere(files.folder, missing)
+        failed = {name for name in missing if not objects.cached(name, files)}
         with library.in_background():
             for name in wanted:
-                if all(objects.cached(part, files) for part in parts[name]):
+                if failed.isdisjoint(parts[name]):
                     library.require(name)
 
 
