@@ -47,6 +47,8 @@ def serve(client: Client, channel: Channel, launches: bool = True) -> Any:
                 executable = executables[fields["executable"]]
                 if executable.donate or executable.has_hooks or executable.launcher:
                     return head
+                if executable.trims:
+                    return head
                 args = map(arrays.__getitem__, fields["inputs"])
                 store(fields["out"], executable.call(*args), executable.result_bytes)
             elif op == "put" and id_ == 0 and fields["type"][1] == []:

@@ -10,9 +10,11 @@ from bridge.errors import BridgeError, Reason
 from bridge.ir.sharding import Sharding, decode_layout
 from bridge.ir.types import TensorType
 from bridge.requests.table import Later, Reply, Request, handles
-from bridge.runtime import download, transfer, warm_up
+from bridge.runtime import allocator, download, transfer, warm_up
 from bridge.target import Quirk
 from bridge.wire import Channel
+
+_settler = allocator.Settler()
 
 
 def receive(channel: Channel, type_: TensorType) -> transfer.Host:
@@ -137,3 +139,4 @@ def _await(request: Request) -> Reply | Later:
 def _free(request: Request) -> None:
     request.client.buffers.free(request.fields.each("ids", int))
     compat.release_host_memory()
+    _settler.note_free(request.client.buffers.bytes)

@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import threading
+import time
 
 from bridge.runtime.settings import is_tuned
 
@@ -15,7 +17,11 @@ _KEPT = 64 << 20
 _SHRINKS_ITS_ARENA = 128 << 10
 """glibc considers shrinking an arena only when a block of this size is freed there."""
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
+"""More than the passes make of a model with a few thousand nodes."""
+
+_LEAST_GROWTH = 32 << 20
+_GROWING_SECONDS, _PAUSE_SECONDS = 1.0, 0.03
 
 
 def tune() -> None:
@@ -47,6 +53,32 @@ def trim() -> None:
             visitor.join()
         _keep(_KEPT)
     ctypes.CDLL(None).malloc_trim(0)
+
+
+class Settler:
+    """Trims in the pauses between frees while tensors pile up, as they do when a model loads.
+
+    A loop that holds no more than it did before keeps its freed memory, to use it again.
+    """
+
+    def __init__(self) -> None:
+        self._highest = 0
+        self._grew_at = self._freed_at = -math.inf
+        self._waiting = threading.Lock()
+
+    def note_free(self, held: int) -> None:
+        """`held` is the bytes of the tensors that are left."""
+        self._freed_at = now = time.monotonic()
+        if held > self._highest + max(_LEAST_GROWTH, self._highest // 8):
+            self._highest, self._grew_at = held, now
+        if now < self._grew_at + _GROWING_SECONDS and self._waiting.acquire(blocking=False):
+            threading.Thread(target=self._trim_in_pause, name="settle", daemon=True).start()
+
+    def _trim_in_pause(self) -> None:
+        while (left := self._freed_at + _PAUSE_SECONDS - time.monotonic()) > 0:
+            time.sleep(left)
+        self._waiting.release()
+        trim()
 
 
 def _keep(size: int) -> None:

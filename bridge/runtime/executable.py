@@ -58,7 +58,7 @@ class Executable:
     """What each result takes, over all devices."""
     hook_mode: callbacks.Mode = callbacks.Mode.DIRECT
     trims: bool = False
-    """It has a memory limit, and the heap could still hold the large results of its last call."""
+    """The heap is trimmed before each call, since it could still hold the last one's results."""
     entry: Entry | None = None
     """Its place in the disk cache. All these fields are stored there too, so they must pickle."""
 
@@ -112,9 +112,6 @@ def compile_program(platform: Platform, program: Program, device: int = 0) -> Ex
     elsewhere = not several and devices[0].process_index != jax.process_index()
     tune_threads(platform)
     result_bytes = _result_bytes(program, stages.output_specs)
-    is_large = sum(result_bytes) > _WORTH_TRIMMING and not platform.target.has(
-        Quirk.SEPARATE_MEMORY
-    )
     return Executable(
         call=_idle(stages.compiled) if elsewhere else stages.compiled,
         input_types=tuple(value.type for value in program.body.params),
@@ -128,10 +125,25 @@ def compile_program(platform: Platform, program: Program, device: int = 0) -> Ex
         plan_digest=forecast.digest if (forecast := stages.prepared.program.forecast) else None,
         devices=devices,
         result_bytes=result_bytes,
-        trims=is_large and program.memory_limit is not None,
+        trims=not elsewhere and _is_worth_trimming(platform, program, stages, sum(result_bytes)),
         hook_mode=callbacks.Mode.of(program.body, platform.target),
         entry=None if elsewhere else stages.entry,
     )
+
+
+def _is_worth_trimming(
+    platform: Platform, program: Program, stages: Stages, result_bytes: int
+) -> bool:
+    """Results then take fresh pages. That costs little where the temporaries take as many."""
+    if result_bytes <= _WORTH_TRIMMING or platform.target.has(Quirk.SEPARATE_MEMORY):
+        return False
+    if program.memory_limit is not None:
+        return True
+    # A plugin need not be able to count.
+    if platform.target.foreign or (counted := stages.compiled.memory_analysis()) is None:
+        return False
+    fresh = counted.output_size_in_bytes - counted.alias_size_in_bytes
+    return bool(_WORTH_TRIMMING < fresh <= counted.temp_size_in_bytes)
 
 
 def _result_bytes(program: Program, specs: tuple[Spec | None, ...]) -> tuple[int, ...]:
