@@ -4,7 +4,7 @@ Code asks for a quirk by name, never for a platform, so that each workaround say
 runs only where it is needed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 Version = tuple[int, ...]
@@ -36,6 +36,13 @@ class Quirk(Enum):
 
     PADDING_IS_CONFUSED = auto()
     """The partitioner remembers a padded operand without the value that it was padded with."""
+
+    SPLIT_INDICES_FAIL = auto()
+    """The partitioner writes invalid code for some gathers whose indices are split.
+
+    Whole indices keep a batch's layout from spreading through a model, so no target has this quirk
+    until a program has failed in that way (JAX 0.10.2 and 0.12.2).
+    """
 
     FEW_IN_FLIGHT = auto()
     """The client deadlocks when a few dozen programs with collectives are waiting."""
@@ -119,6 +126,9 @@ class Target:
 
     def has(self, quirk: Quirk) -> bool:
         return quirk in self.quirks
+
+    def having(self, quirk: Quirk) -> "Target":
+        return replace(self, quirks=self.quirks | {quirk})
 
     @classmethod
     def of(

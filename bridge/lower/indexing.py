@@ -21,7 +21,7 @@ from bridge.lower.casting import (
 from bridge.lower.partitioner import keep_whole, partitioned
 from bridge.lower.shapes import cut
 from bridge.lower.table import Array, Context, rule
-from bridge.stablehlo.partitioner import splits_safely
+from bridge.stablehlo.partitioner import splits_safely, whole_index_axes
 from bridge.target import Quirk
 
 _LARGEST_S32 = 2**31 - 1
@@ -89,9 +89,7 @@ def _clamped(start: Array, last: int) -> Array:
 def _gather(context: Context, node: Node, x: Array, indices: Array) -> Array:
     axes = node.attrs["axes"]
     kept = tuple(range(indices.ndim - 1, len(node.type.shape)))
-    # The partitioner fails on an index whose parts are on different devices (JAX 0.10.2).
-    indices = keep_whole(context, indices, (indices.ndim - 1,)) if len(axes) > 1 else indices
-    return _read(*_tied(context, x, indices), lax.GatherDimensionNumbers(kept, axes, axes))
+    return _read(context, *_tied(context, x, indices), lax.GatherDimensionNumbers(kept, axes, axes))
 
 
 @rule("take")
@@ -99,19 +97,16 @@ def _take(context: Context, node: Node, x: Array, indices: Array) -> Array:
     axis, (x, indices) = node.attrs["axis"], _tied(context, x, indices)
     kept = (*range(axis), *range(axis + indices.ndim, len(node.type.shape)))
     numbers = lax.GatherDimensionNumbers(kept, (axis,), (axis,))
-    return _read(x, lax.expand_dims(indices, (-1,)), numbers)
+    return _read(context, x, lax.expand_dims(indices, (-1,)), numbers)
 
 
 @rule("take_along_axis")
 def _take_along_axis(context: Context, node: Node, x: Array, indices: Array) -> Array:
-    return take_along_axis(x, indices, node.attrs["axis"])
-
-
-def take_along_axis(x: Array, indices: Array, axis: int) -> Array:
-    """Pick along `axis`. On every other axis, `indices` is as long as `x`."""
+    """On every other axis, `indices` is as long as `x`."""
+    axis = node.attrs["axis"]
     others = tuple(other for other in range(x.ndim) if other != axis)
     numbers = lax.GatherDimensionNumbers((), (axis,), (axis,), others, others)
-    return _read(x, lax.expand_dims(indices, (-1,)), numbers)
+    return _read(context, x, lax.expand_dims(indices, (-1,)), numbers)
 
 
 def _tied(context: Context, table: Array, indices: Array) -> tuple[Array, Array]:
@@ -125,7 +120,7 @@ def _tied(context: Context, table: Array, indices: Array) -> tuple[Array, Array]
     return table, indices
 
 
-def _read(x: Array, indices: Array, numbers: lax.GatherDimensionNumbers) -> Array:
+def _read(context: Context, x: Array, indices: Array, numbers: lax.GatherDimensionNumbers) -> Array:
     single = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     sizes = [1 if axis in single else size for axis, size in enumerate(x.shape)]
     # XLA makes a slice of a gather with one index. See `_clamped`.
@@ -133,6 +128,8 @@ def _read(x: Array, indices: Array, numbers: lax.GatherDimensionNumbers) -> Arra
     last = [min(x.shape[axis] - 1, np.iinfo(indices.dtype).max) for axis in numbers.start_index_map]
     bounds = lax.broadcast(np.array(last, indices.dtype), indices.shape[:-1])
     indices = lax.clamp(scalar(0, indices), indices, bounds)
+    whole = whole_index_axes(context.target, indices.ndim, indices.ndim - 1)
+    indices = keep_whole(context, indices, whole)
     return lax.gather(x, indices, numbers, sizes, mode=lax.GatherScatterMode.CLIP)
 
 

@@ -29,7 +29,7 @@ from bridge.runtime.hardware import for_devices
 from bridge.runtime.launcher import Launcher
 from bridge.runtime.memory_limit import Attempt, within_limit
 from bridge.runtime.platform import Platform
-from bridge.target import Quirk
+from bridge.target import Quirk, Target
 
 # A donated argument that fits no result is still freed, so there is nothing to act on.
 warnings.filterwarnings("ignore", "Some donated buffers were not usable")
@@ -200,7 +200,12 @@ def compile_stages(
 
 
 def _compile_stages(
-    platform: Platform, program: Program, device: int, witness: bool, known: dict[str, Stages]
+    platform: Platform,
+    program: Program,
+    device: int,
+    witness: bool,
+    known: dict[str, Stages],
+    target: Target | None = None,
 ) -> Stages:
     """`known` has the attempts to meet a memory limit, many of which come to the same program."""
     for name, value in zip(program.argument_names(), program.body.params, strict=True):
@@ -211,8 +216,9 @@ def _compile_stages(
         program = _replicating(program, program.output_specs)
     placement = None if program.mesh else platform.sharding(device)
     started, cache = time.monotonic(), platform.disk_cache
+    destination = replace(platform.destination, target=target or platform.target)
     try:
-        prepared = prepare(for_devices(program, platform), platform.destination, placement, witness)
+        prepared = prepare(for_devices(program, platform), destination, placement, witness)
         text = program_text(prepared.program) if program.memory_limit else ""
         text += repr((prepared.program.input_specs, prepared.program.output_specs)) if text else ""
         if text in known:
@@ -227,13 +233,17 @@ def _compile_stages(
             else:
                 compiled, entry = lowered.compile(), None
     except Exception as error:
+        if program.mesh and target is None and "hlo verifier" in str(error):
+            wary = platform.target.having(Quirk.SPLIT_INDICES_FAIL)
+            return _compile_stages(platform, program, device, witness, known, wary)
         raise BridgeError.of(error, Reason.COMPILE) from error
     if program.planning:
         program = replace(program, output_specs=prepared.program.output_specs)
     specs = _output_specs(program, compiled)
     if program.mesh and None in specs:
         # The partitioner chose a layout that no spec can say.
-        return _compile_stages(platform, _replicating(program, specs), device, witness, known)
+        replicating = _replicating(program, specs)
+        return _compile_stages(platform, replicating, device, witness, known, target)
     return known.setdefault(text, Stages(prepared, lowered, compiled, specs, entry))
 
 

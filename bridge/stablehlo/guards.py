@@ -31,7 +31,7 @@ def guard_module(module: ir.Module, target: Target, devices: int) -> None:
         if name in ("dynamic_slice", "dynamic_update_slice"):
             _clamp_starts(op, name)
         if devices > 1:
-            guard_partitioned(op, devices)
+            guard_partitioned(op, target, devices)
         if name in ("dynamic_update_slice", "scatter") and unguarded:
             _separate_updates(op)
         if "gesdd" in call_target(op) or "gesvd" in call_target(op):

@@ -13,15 +13,18 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from bridge.stablehlo.editing import clamped, filled, integers, replace_results, with_element
+from bridge.target import Quirk, Target
 
 _LARGEST_S32 = 2**31 - 1
 
 
-def guard_partitioned(op: Any, devices: int) -> None:
+def guard_partitioned(op: Any, target: Target, devices: int) -> None:
     """Edit an op that may be split among this many devices, without changing what it means."""
     with ir.InsertionPoint(op), op.location:
         if op.name == "stablehlo.scatter":
             _scatter(op, devices)
+        elif op.name == "stablehlo.gather":
+            _gather(op, target)
         elif op.name == "stablehlo.reshape":
             axes = fragile_axes(op.operands[0].type.shape, op.result.type.shape, devices)
             replace_results(op, lambda result: _whole(result, axes))
@@ -45,6 +48,14 @@ def shardable_axes(feature_groups: int, batch_groups: int) -> tuple[tuple[int, .
 def splits_safely(rows: int, devices: int) -> bool:
     """Whether a scatter's rows may be split: it would scatter padding, and misplace a lone row."""
     return rows > devices and rows % devices == 0
+
+
+def whole_index_axes(target: Target, rank: int, parts_axis: int) -> tuple[int, ...]:
+    """The axes of a gather's indices that may not be split.
+
+    The partitioner aborts if that of an index's parts is, even where it has only one (JAX 0.10.2).
+    """
+    return tuple(range(rank)) if target.has(Quirk.SPLIT_INDICES_FAIL) else (parts_axis,)
 
 
 def fragile_axes(before: Sequence[int], after: Sequence[int], devices: int) -> tuple[int, ...]:
@@ -104,10 +115,10 @@ def _scatter(op: Any, devices: int) -> None:
         op.operands[position] = _whole(op.operands[position], uneven.values())
 
 
-def _gather(op: Any) -> None:
+def _gather(op: Any, target: Target) -> None:
     numbers = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
-    if len(numbers.start_index_map) > 1:
-        op.operands[1] = _whole(op.operands[1], [numbers.index_vector_dim])
+    axes = whole_index_axes(target, op.operands[1].type.rank, numbers.index_vector_dim)
+    op.operands[1] = _whole(op.operands[1], axes)
 
 
 def _slice(op: Any) -> None:
@@ -189,7 +200,6 @@ def _reduce(op: Any) -> None:
 
 _GUARDS: dict[str, Callable[[Any], None]] = {
     "convolution": _convolution,
-    "gather": _gather,
     "pad": _pad,
     "reduce": _reduce,
     "reduce_window": _reduce_window,

@@ -107,6 +107,18 @@ CASES = {
         [(ramp(8, 2, 1, 2), ["", "", "", "a"]), (np.int32([[1, 5]]), ["", "ba"])],
         [None],
     ),
+    "uneven indices, between a table and a result that are split on different axes": (
+        (2, 2),
+        lambda b, x, index: [b.op("gather", x, index, axes=(2,))],
+        [(ramp(4, 8, 3), ["", "a", ""]), (np.int32([[0], [2], [1], [1], [0]]), ["a", ""])],
+        [["", "b", ""]],
+    ),
+    "a split index of one part": (
+        (2, 2),
+        lambda b, x, index: [b.op("gather", x, index, axes=(0,))],
+        [(ramp(8, 4, 3), ["b", "", ""]), (np.int32(ramp(8, 5, 1) % 8), ["", "", "a"])],
+        [["a", "b", "", ""]],
+    ),
     "a padded window": ((2, 2), window, [(ramp(3), ["b"])], [["ba"]]),
     "a window of single rows": (
         (4,),

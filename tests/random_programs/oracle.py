@@ -174,7 +174,7 @@ def _take_along_axis(node, x, indices, axis):
 @_rule("gather")
 def _gather(node, x, indices, axes):
     x = np.moveaxis(x, axes, range(len(axes)))
-    return x[tuple(np.clip(indices, 0, np.array(x.shape[: len(axes)]) - 1).T)]
+    return x[tuple(np.moveaxis(np.clip(indices, 0, np.array(x.shape[: len(axes)]) - 1), -1, 0))]
 
 
 @_rule("indexed_add", "indexed_put")
