@@ -64,7 +64,7 @@ def node_matches(pattern: OpPattern, node: Node, found: Bindings) -> Iterator[Bi
     """Every way in which the node matches. A commutative op's inputs are tried in both orders."""
     if (
         node.op not in pattern.ops
-        or any(node.attrs[key] != wanted for key, wanted in pattern.attrs.items())
+        or (pattern.attrs and any(node.attrs[key] != x for key, x in pattern.attrs.items()))
         or (pattern.where and not pattern.where(node))
     ):
         return
@@ -91,8 +91,8 @@ def _matches(pattern: Pattern, value: Value, found: Bindings) -> Iterator[Bindin
 def _all_match(
     patterns: Sequence[Pattern], values: Sequence[Value], found: Bindings
 ) -> Iterator[Bindings]:
-    if not patterns:
-        yield found
+    if len(patterns) == 1:
+        yield from _matches(patterns[0], values[0], found)
         return
     for more in _matches(patterns[0], values[0], found):
         yield from _all_match(patterns[1:], values[1:], more)

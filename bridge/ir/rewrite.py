@@ -86,7 +86,7 @@ def live(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs) or node.has_effects:
             kept.append(node)
-            needed.update(node.reads)
+            needed.update(node.reads if node.graphs else node.inputs)
     return kept[::-1]
 
 
@@ -124,6 +124,7 @@ class Builder:
         self.in_region = in_region
         self.label = ""
         self._sweep = sweep
+        self._rules = sweep.rules if sweep else {}
         self._nodes: list[Node] = []
         self._written: dict[object, Values] = {}
 
@@ -253,9 +254,9 @@ class Builder:
         return tuple(values.get(value, value) for value in graph.results)
 
     def _add(self, node: Node) -> Values:
-        if node.graphs or node.has_effects or not node.outputs:
+        if node.graphs or node.op == "callback" or not node.outputs:
             return self._rewritten(node)
-        first = node.type
+        first = node.outputs[0].type
         others = [value.type for value in node.outputs[1:]] if len(node.outputs) > 1 else ()
         key = (node.op, node.inputs, node.attrs.key, first.dtype, first.shape, *others)
         outputs = self._written.get(key)
@@ -264,7 +265,7 @@ class Builder:
         return outputs
 
     def _rewritten(self, node: Node) -> Values:
-        for rule in self._sweep.rules.get(node.op, ()) if self._sweep else ():
+        for rule in self._rules.get(node.op, ()):
             if not may_match(rule.pattern, node):
                 continue
             for names in node_matches(rule.pattern, node, {}):
