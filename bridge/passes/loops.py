@@ -22,24 +22,36 @@ class _Carry:
     store: Callable[[Builder, Value], Value] = lambda b, x: x
 
 
-def _recarry(b: Builder, loop: Node, carries: Sequence[_Carry | Value]) -> Values:
-    """The loop with other carries. A plain value is one that it no longer carries."""
-    moving = [carry for carry in carries if isinstance(carry, _Carry)]
-    types = [carry.initial.type for carry in moving]
+Packing = Callable[[Builder, Values], Values]
 
-    def loaded(inner: Builder, values: Sequence[Value]) -> Values:
+
+def repacked(b: Builder, loop: Node, initial: Values, pack: Packing, unpack: Packing) -> Values:
+    """The loop with other carries, which `pack` makes from its own and `unpack` turns back."""
+    types = [value.type for value in initial]
+
+    def test(inner: Builder, *params: Value) -> Values:
+        return inner.inline(loop.graphs[0], *unpack(inner, params))
+
+    def step(inner: Builder, *params: Value) -> Values:
+        return pack(inner, inner.inline(loop.graphs[1], *unpack(inner, params)))
+
+    graphs = b.subgraph(types, test), b.subgraph(types, step)
+    return unpack(b, b.emit("while", initial, types, graphs=graphs))
+
+
+def _recarry(b: Builder, loop: Node, carries: Sequence[_Carry | Value]) -> Values:
+    """A plain value is one that the loop no longer carries."""
+
+    def stored(inner: Builder, values: Values) -> Values:
+        pairs = zip(carries, values, strict=True)
+        return tuple(c.store(inner, x) for c, x in pairs if isinstance(c, _Carry))
+
+    def loaded(inner: Builder, values: Values) -> Values:
         rest = iter(values)
         return tuple(c.load(inner, next(rest)) if isinstance(c, _Carry) else c for c in carries)
 
-    def test(inner: Builder, *params: Value) -> Values:
-        return inner.inline(loop.graphs[0], *loaded(inner, params))
-
-    def step(inner: Builder, *params: Value) -> list[Value]:
-        results = zip(carries, inner.inline(loop.graphs[1], *loaded(inner, params)), strict=True)
-        return [c.store(inner, x) for c, x in results if isinstance(c, _Carry)]
-
-    graphs = b.subgraph(types, test), b.subgraph(types, step)
-    return loaded(b, b.emit("while", [carry.initial for carry in moving], types, graphs=graphs))
+    initial = tuple(carry.initial for carry in carries if isinstance(carry, _Carry))
+    return repacked(b, loop, initial, stored, loaded)
 
 
 def _carries(loop: Node) -> list[_Carry | Value]:

@@ -1,15 +1,18 @@
 """Repeated layers become a loop, which gives NumPy's values and copies no weights."""
 
 from dataclasses import replace
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from bridge.kernels import names
 from bridge.kernels.products.plan import FORMATS
-from bridge.passes.pipeline import OUTERMOST, PASSES, run_passes
+from bridge.passes.pipeline import OUTERMOST, run_passes
 from bridge.passes.rolling import layers
 from bridge.runtime.cpu.addresses import check_tables
+from tests import programs
 from tests.kernels.formats import weights
 from tests.regions import MESH, Body, program, value
 from tests.runtime.cpu.passes import applying
@@ -106,8 +109,8 @@ def test_the_weights_are_not_copied():
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * WIDTH * WIDTH
 
 
-def listed(whole, passes=OUTERMOST):
-    return run_passes(whole, CPU, passes)[1]["listed_weights"]
+def listed(whole):
+    return run_passes(whole, CPU, OUTERMOST)[1]["listed_weights"]
 
 
 def test_the_loop_carries_a_table_of_the_weights_addresses_in_their_place():
@@ -156,8 +159,32 @@ def test_a_donated_weight_is_not_listed():
 
 def test_a_called_modules_weights_are_not_listed():
     """They are its caller's temporaries, whose memory XLA uses again."""
+    square, nodes, last = [WIDTH, WIDTH], [], 0
+    for weight in range(1, DEPTH + 1):
+        product, made = ([100 * n + weight, "f32", square] for n in (1, 2))
+        nodes += [programs.node("dot", [last, weight], [product], **PRODUCT)]
+        nodes += [programs.node("tanh", [product[0]], [made])]
+        last = made[0]
+    data = programs.program([[id_, "f32", square] for id_ in range(DEPTH + 1)], nodes, [last])
+
     model = Model()
-    assert listed(program(model.graph(residual_layers(model)[-1])), PASSES) == 0
+    x, sixteenth = model.noise(*square), model.number(1 / 16)
+    made = [model.apply("multiply", model.noise(*square), sixteenth) for _ in range(DEPTH)]
+    expected = reduce(lambda y, w: np.tanh(y @ model.known[w]), made, model.known[x])
+    called = model.make("module", [x, *made], expected, data=data)
+    model.check(called)
+    text = jitted(program(model.graph(called))).lower(*model.args).as_text()
+    assert "while" in text
+    assert names.ADDRESSES not in text
+
+
+def test_each_layer_reads_its_own_small_bf16_tensor():
+    model = Model()
+    x = model.noise(3, WIDTH)
+    for _ in range(DEPTH):
+        shift = model.given(model.random.standard_normal(WIDTH).astype(jnp.bfloat16))
+        x = model.apply("subtract", model.dense(x, model.weight()), shift)
+    assert model.check(x) >= DEPTH - 1
 
 
 def test_a_weight_that_all_layers_share_is_read_by_each():

@@ -13,7 +13,7 @@ from bridge.ir.types import DTYPES, TensorType
 
 Column = tuple[Value, ...]
 
-_INDEX = TensorType(DTYPES["s32"], ())
+_INDEX, _F32 = TensorType(DTYPES["s32"], ()), DTYPES["f32"]
 
 _SMALL_BYTES = 32 << 10
 """A layer's tensor of this size may be copied into a stack, and out of it."""
@@ -169,7 +169,10 @@ def _layer(wiring: _Wiring, outer: Builder, b: Builder, index: Value, *state: Va
         if _is_shared(column):
             return first
         if column in wiring.copied:
-            return b.emit("row", (index, _stacked(outer, column, first.type)), [first.type])[0]
+            # XLA would stack bf16 in f32 too, and then compile more kernels to cast it to and fro.
+            row = TensorType(_F32, first.shape) if first.dtype.name == "bf16" else first.type
+            (picked,) = b.emit("row", (index, _stacked(outer, column, row)), [row])
+            return b.cast(picked, first.dtype)
         return b.emit("pick", (index, *column), [first.type])[0]
 
     for step in wiring.steps:

@@ -6,6 +6,7 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
 
   @moduletag :bumblebee
   @compile {:no_warn_undefined, [Axon, Axon.ModelState, Bumblebee, Bumblebee.Text.Generation]}
+  @compile {:no_warn_undefined, Axon.Quantization}
 
   @ids Nx.s32([[0, 0, 5, 9, 3, 7], [4, 8, 1, 2, 6, 5]])
   @inputs %{"input_ids" => @ids, "attention_mask" => Nx.min(@ids, 1)}
@@ -40,6 +41,17 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
     model(Bumblebee.Text.Llama, :for_causal_language_modeling, options)
   end
 
+  # Its matrices are large enough for our kernels.
+  defp wide_llama(blocks) do
+    sizes = [vocab_size: 20, hidden_size: 256, intermediate_size: 256, num_blocks: blocks]
+    options = [architecture: :for_causal_language_modeling, num_attention_heads: 4] ++ sizes
+    {spec, model, predict, params} = built(Bumblebee.configure(Bumblebee.Text.Llama, options))
+    {spec, model, predict, NxBridge.jit_apply(&shrunk/1, [params])}
+  end
+
+  defp shrunk(params),
+    do: Nx.Defn.Composite.traverse(params, &if(Nx.rank(&1) == 2, do: Nx.divide(&1, 16), else: &1))
+
   test "Llama generates the same tokens from a cache of shared heads" do
     rewrites = generating(llama())
     assert %{attention: 2, shared_heads: 2, shared_cache: 1, narrowed_product: 1} = rewrites
@@ -59,6 +71,25 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
              generating(put_elem(deep, 3, params))
 
     assert %{rolled_layers: 6} = against_plain(&predict.(&1, &2).logits, [params, @inputs])
+  end
+
+  test "a deep Llama in bf16 passes its state from layer to layer once" do
+    {spec, _model, _predict, params} = wide_llama(4)
+    {_init, predict} = spec |> Bumblebee.build_model(type: :bf16) |> Axon.build()
+    args = [Nx.Defn.Composite.traverse(params, &Nx.as_type(&1, :bf16)), @inputs]
+
+    assert %{rolled_layers: 4, widened_carry: 1} =
+             against_plain(&predict.(&1, &2).logits, args, tolerance: 0.05)
+  end
+
+  test "the layers of Axon.Quantization take their activations and residuals" do
+    {_spec, model, _predict, params} = wide_llama(1)
+    {model, params} = Axon.Quantization.quantize(model, params)
+    {_init, predict} = Axon.build(model)
+
+    # The queries, keys and values are cut into heads, so four products keep their rows.
+    assert %{weight_kernel: 7, reshaped_product: 4} =
+             against_plain(&predict.(&1, &2).logits, [params, @inputs])
   end
 
   test "Llama has the same logits and gradients, at padded positions too" do
