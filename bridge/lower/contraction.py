@@ -3,12 +3,14 @@
 import jax
 from jax import lax
 
+from bridge.ir.pattern import made_by
 from bridge.ir.program import Node
 from bridge.lower.casting import operands, scalar, widen
 from bridge.lower.partitioner import keep_whole
 from bridge.lower.regions import INSERTED, partition_spec
-from bridge.lower.shapes import pad
+from bridge.lower.shapes import cut, pad
 from bridge.lower.table import Array, Context, rule
+from bridge.stablehlo.guards import misread_as_groups
 from bridge.stablehlo.partitioner import shardable_axes
 
 
@@ -60,6 +62,10 @@ def _conv(context: Context, node: Node, x: Array, kernel: Array) -> Array:
             config[axis] = (low, high, step - 1)
         x = pad(context, x, scalar(0, x), config)
         padding, dilation = [(0, 0)] * len(padding), (1,) * len(dilation)
+    is_spread = max(attrs["input_dilation"]) > 1 or made_by(node.inputs[0], "pad")
+    sizes = [kernel.shape[axis] for axis in axes.rhs_spec[2:]]
+    misread = misread_as_groups(sizes, attrs["strides"], padding) if is_spread else []
+    padding = [(0, 1) if at in misread else edges for at, edges in enumerate(padding)]
     x_whole, kernel_whole, result_whole = (
         tuple(axis for role, axis in enumerate(spec) if role not in shardable)
         for spec, shardable in zip(axes, shardable_axes(*groups), strict=True)
@@ -76,4 +82,6 @@ def _conv(context: Context, node: Node, x: Array, kernel: Array) -> Array:
         batch_group_count=groups[1],
         precision=context.precision,
     )
-    return keep_whole(context, result, result_whole)
+    result = keep_whole(context, result, result_whole)
+    ends = {axis: slice(node.type.shape[axis]) for axis in axes.out_spec[2:]}
+    return cut(context, result, ends) if misread else result

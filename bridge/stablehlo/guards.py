@@ -1,5 +1,6 @@
 """Steers a loaded module around the faults of XLA that our own rules avoid as they lower."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from bridge.stablehlo.editing import clamped, filled, integers, with_element
+from bridge.stablehlo.editing import clamped, filled, integers, replace_results, with_element
 from bridge.stablehlo.parse import call_target, operations
 from bridge.stablehlo.partitioner import guard_partitioned
 from bridge.target import Quirk, Target
@@ -19,6 +20,7 @@ def guard_module(module: ir.Module, target: Target, devices: int) -> None:
     for op in list(operations(module)):
         if op.name == "stablehlo.convolution":
             _pad_beforehand(op)
+            _pad_misread_axes(op)
         if op.name == "stablehlo.gather":
             _clamp_indices(op)
         if op.name == "stablehlo.scatter":
@@ -36,6 +38,18 @@ def guard_module(module: ir.Module, target: Target, devices: int) -> None:
             _separate_updates(op)
         if "gesdd" in call_target(op) or "gesvd" in call_target(op):
             _turn_infinities_to_nan(op)
+
+
+def misread_as_groups(
+    sizes: Sequence[int], strides: Sequence[int], padding: Sequence[Sequence[int]]
+) -> list[int]:
+    """The spatial axes that need an element of padding, if a convolution's input is spread out.
+
+    XLA may take such an axis for a batch of its own making, and then aborts if it swaps the input
+    with a larger kernel (JAX 0.10.2 and 0.12.2). It also folds a `pad` into the convolution.
+    """
+    windows = enumerate(zip(sizes, strides, padding, strict=True))
+    return [at for at, (size, stride, edges) in windows if size == stride + 1 and not any(edges)]
 
 
 def _clamp_starts(op: Any, name: str) -> None:
@@ -112,6 +126,27 @@ def _pad_beforehand(op: Any) -> None:
     for name in ("padding", "lhs_dilation"):
         if name in op.attributes:
             del op.attributes[name]
+
+
+def _pad_misread_axes(op: Any) -> None:
+    numbers = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
+    (x, kernel), shape = op.operands, op.result.type.shape
+    sizes = [kernel.type.shape[axis] for axis in numbers.kernel_spatial_dimensions]
+    strides = integers(op, "window_strides", [1] * len(sizes))
+    padding = integers(op, "padding", [[0, 0] for _ in sizes])
+    is_padded = isinstance(x, ir.OpResult) and x.owner.name == "stablehlo.pad"
+    is_spread = is_padded or any(step > 1 for step in integers(op, "lhs_dilation", []))
+    if not (is_spread and (misread := misread_as_groups(sizes, strides, padding))):
+        return
+    grown = list(shape)
+    for at in misread:
+        # A whole stride adds exactly one result.
+        padding[at][1] = strides[at]
+        grown[numbers.output_spatial_dimensions[at]] += 1
+    op.attributes["padding"] = mlir.dense_int_elements(padding)
+    op.result.set_type(ir.RankedTensorType.get(grown, op.result.type.element_type))
+    with op.location:
+        replace_results(op, lambda y: stablehlo.slice(y, [0] * len(shape), shape, [1] * len(shape)))
 
 
 def _cut_afterwards(op: Any) -> None:

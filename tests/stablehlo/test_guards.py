@@ -54,3 +54,19 @@ def test_a_convolution_cuts_its_input_where_padding_is_negative():
     cutting = jax.jit(lambda x, k: lax.conv_general_dilated(x, k, (1,), [(-2, -9)], (2,)))
     (result,) = run(cutting.lower(x, kernel).as_text(), x, kernel)
     np.testing.assert_array_equal(result, [[[1, 2, 2]]])
+
+
+@pytest.mark.parametrize("by_pad", [False, True], ids=["dilated", "padded"])
+def test_a_convolution_may_spread_an_input_that_is_smaller_than_its_kernel(by_pad):
+    x, kernel = np.arange(4.0).reshape(1, 1, 4, 1), np.arange(9.0).reshape(3, 3, 1, 1)
+    last = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
+
+    def spreading(x, kernel):
+        if by_pad:
+            x = lax.pad(x, 0.0, [(0, 0, 0), (1, 1, 0), (0, 0, 2), (0, 0, 0)])
+            return lax.conv_general_dilated(x, kernel, (1, 2), "VALID", **last)
+        return lax.conv_general_dilated(x, kernel, (1, 2), [(1, 1), (0, 0)], (1, 3), **last)
+
+    (result,) = run(jax.jit(spreading).lower(x, kernel).as_text(), x, kernel)
+    row = [0, 0, 0, 1, 0, 0, 2, 0, 0, 3]
+    np.testing.assert_array_equal(result.ravel(), np.correlate(row, kernel[1].ravel())[::2])
