@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import filterfalse
 from typing import Final
 
 from bridge.ir.attributes import NO_ATTRS, Attrs
@@ -97,9 +98,11 @@ class Graph:
     @cached_property
     def captures(self) -> tuple[Value, ...]:
         """The values of enclosing graphs that it reads, in the order of their first use."""
-        own = {*self.params, *(value for node in self.nodes for value in node.outputs)}
-        read = (*(value for node in self.nodes for value in node.reads), *self.results)
-        return tuple(dict.fromkeys(value for value in read if value not in own))
+        own, read = set(self.params), list[Value]()
+        for node in self.nodes:
+            own.update(node.outputs)
+            read += node.reads
+        return tuple(filterfalse(own.__contains__, dict.fromkeys((*read, *self.results))))
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -92,12 +92,12 @@ def live(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
 
 def count_uses(graph: Graph) -> Counter[Value]:
     """How often each value is an input or a result, in nested graphs too."""
-    uses = Counter(graph.results)
+    uses = list(graph.results)
     for node in graph.walk():
-        uses.update(node.inputs)
+        uses += node.inputs
         for inner in node.graphs:
-            uses.update(inner.results)
-    return uses
+            uses += inner.results
+    return Counter(uses)
 
 
 class _Sweep:
@@ -182,7 +182,7 @@ class Builder:
 
     def constant(self, number: complex, dtype: DType, shape: Shape = ()) -> Value:
         data = np.array(number).astype(dtype.storage).tobytes()
-        return self.op("constant", shape=shape, dtype=dtype, data=data)
+        return self.emit("constant", (), [TensorType(dtype, shape)], _holding(data))[0]
 
     def cast(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype is dtype else self.op("as_type", x, dtype=dtype)
@@ -277,9 +277,16 @@ class Builder:
         return node.outputs
 
     def _as_outputs(self, rule: Rule, node: Node, found: Value | Sequence[Value]) -> Values:
-        pairs = list(zip([found] if isinstance(found, Value) else found, node.outputs, strict=True))
-        assert all(new.shape == old.shape for new, old in pairs), f"{rule.name} changed a shape"
-        return tuple(self.cast(new, old.dtype) for new, old in pairs)
+        outputs = []
+        for new, old in zip([found] if isinstance(found, Value) else found, node.outputs, strict=True):
+            assert new.type.shape == old.type.shape, f"{rule.name} changed a shape"
+            outputs.append(self.cast(new, old.type.dtype))
+        return tuple(outputs)
+
+
+@lru_cache(256)
+def _holding(data: bytes) -> Attrs:
+    return attributes("constant", {"data": data})
 
 
 def _leaves_axes(region: Node) -> bool:
