@@ -51,8 +51,6 @@ class Bench:
         self.scratch = scratch
         self.workers: dict[str, Worker] = {}
         self.loaded: object = None
-        self.cold: dict[Path, float] = {}
-        """The first call's seconds, by the disk cache that it filled."""
 
     def line(self, row: Row) -> str:
         try:
@@ -70,17 +68,17 @@ class Bench:
             worker.stop()
         self.workers, self.loaded = {}, None
 
-    def _start(self, row: Row) -> None:
+    def _start(self, row: Row, cache: str = "") -> None:
         """Rows share processes, unless what one left behind would blur a target for memory."""
         sides = (OURS,) if self.options.ours else (OURS, *row.peers)
         alone = row.memory_target or row.device != "cpu"
         wanted = (row.model, row.weights, sides, alone and row.name)
         if self.loaded != wanted or row.name == "restart":
             self.stop()
-            self.disk_cache = self.scratch / ("generate" if row.name == "restart" else row.name)
+            disk_cache = None if self.options.warm else self.scratch / (row.name + cache)
             paths = {side: model_path(row.model, side) for side in sides}
             for side, path in paths.items():
-                self.workers[side] = Worker(side, None if self.options.warm else self.disk_cache)
+                self.workers[side] = Worker(side, disk_cache)
                 self.workers[side].send("load", path=path, **asdict(row))
             for worker in self.workers.values():
                 worker.receive()
@@ -95,7 +93,6 @@ class Bench:
     def _compare(self, row: Row) -> str:
         self._start(row)
         measures = {side: Measure(worker.time_first()) for side, worker in self.workers.items()}
-        self.cold.setdefault(self.disk_cache, measures[OURS].first)
         agreement = self._agreement(row)
         self._take_turns(measures)
         for side, measure in measures.items():
@@ -167,12 +164,15 @@ class Bench:
         return "; ".join(wrong) or verdicts[OURS][1]
 
     def _restart(self, row: Row) -> str:
-        self._start(row)
-        if self.disk_cache not in self.cold:
-            self.cold[self.disk_cache] = self.workers[OURS].time()
-            self._start(row)
-        restarted, *rest = (self.workers[OURS].time() for _ in range(4))
-        cold, later = self.cold[self.disk_cache], median(rest)
+        """Each round starts twice on a new disk cache. Nothing samples memory beside the calls."""
+        firsts, rest = [], []
+        for round_ in range(self.options.rounds or 1):
+            for _ in range(2):
+                self._start(row, cache=str(round_))
+                firsts.append(self.workers[OURS].time())
+                rest += [self.workers[OURS].time() for _ in range(3)]
+        _note(row, "cold and restarted, in turn: " + ", ".join(map(_duration, firsts)))
+        cold, restarted, later = map(median, (firsts[::2], firsts[1::2], rest))
         return _cells(
             row.label,
             f"{_duration(cold)} cold, {_duration(restarted)} restarted, {_duration(later)} later",
