@@ -197,6 +197,7 @@ _LAYER = {"activation": STR.optional("none"), "joins": STR.optional("none")}
 _define("conv_layer", attrs=_LAYER | {"strides": INTS, "padding": PAIRS}, internal=True)
 _NORM = {"epsilon": single(float), "centred": BOOL}
 _define("normalize", 3, _NORM, shapes.same, internal=True)
+_define("rotate", 3, {"sharing": INT}, shapes.same, internal=True)
 _define("attention", 7, _SCORES, signature=attention.signature, outputs=3, internal=True)
 _define("attention_grad", 11, _SCORES, signature=attention.signature, outputs=None, internal=True)
 

@@ -12,6 +12,7 @@ from bridge.kernels.code import Raw
 from bridge.kernels.normalization import task as normalization
 from bridge.kernels.products import finish, handler, packed
 from bridge.kernels.products import plan as products
+from bridge.kernels.rotation import task as rotation
 
 
 class Cache(Protocol):
@@ -51,6 +52,8 @@ def _write(name: str, module: Raw) -> None:
         addresses.write(module, name)
     elif name == names.NORMALIZATION:
         normalization.write(module, name, lanes)
+    elif name == names.ROTATION:
+        rotation.write(module, name, lanes)
     elif name == finish.function_name(lanes):
         finish.write(module, lanes)
     elif name == packed.shared_product(lanes).name:

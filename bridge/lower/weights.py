@@ -12,6 +12,7 @@ from bridge.kernels import library
 from bridge.kernels.normalization import call as normalization
 from bridge.kernels.products.call import Layer, convolution, product
 from bridge.kernels.products.plan import FORMATS
+from bridge.kernels.rotation.call import rotate
 from bridge.lower.casting import convert
 from bridge.lower.regions import INSERTED, partition_spec
 from bridge.lower.table import Array, Context, rule
@@ -50,6 +51,11 @@ def _affine(values: Sequence[Value], scale: Array, shift: Array) -> list[Array |
 def _normalize(context: Context, node: Node, x: Array, *affine: Array) -> Array:
     scale, shift = _affine(node.inputs[1:], *affine)
     return normalization.normalize(x, scale, shift, **node.attrs)
+
+
+@rule("rotate")
+def _rotate(context: Context, node: Node, x: Array, cosines: Array, sines: Array) -> Array:
+    return rotate(x, cosines, sines, **node.attrs)
 
 
 def _layer(node: Node, arrays: Sequence[Array]) -> tuple[Sequence[Array], Layer]:

@@ -15,7 +15,7 @@ RULES = Rules(folding.RULES)
 _F32 = DTYPES["f32"]
 
 
-def _has_kernels(b: Builder) -> bool:
+def has_kernels(b: Builder) -> bool:
     return kernels.run_on(b.compilation.target) and not b.partitioned
 
 
@@ -36,7 +36,7 @@ def _fits_kernel(node: Node) -> bool:
 
 @RULES.on(op("conv", where=_fits_kernel), "convolution_kernel")
 def _convolution(b: Builder, node: Node) -> Value | None:
-    if not _has_kernels(b):
+    if not has_kernels(b):
         return None
     attrs = {"strides": node.attrs["strides"], "padding": node.attrs["padding"]}
     return b.op(
@@ -81,7 +81,7 @@ def _normalization(
     b: Builder, node: Node, y: Value, epsilon: Value, variance: Value, factor: Value, **more: Value
 ) -> Value | None:
     """Not where a gradient reads the variance, which XLA then has to compute anyway."""
-    if not _has_kernels(b) or b.uses(factor) > 1 or b.uses(variance) > 1 or not y.type.size:
+    if not has_kernels(b) or b.uses(factor) > 1 or b.uses(variance) > 1 or not y.type.size:
         return None
     types = {variance.type, factor.type, TensorType(_F32, (*y.shape[:-1], 1))}
     if number(epsilon) is None or len(types) > 1 or (node.type, y.dtype) != (y.type, _F32):

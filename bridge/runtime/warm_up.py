@@ -50,7 +50,7 @@ def _start(files: DiskCache | None, format_: str) -> None:
     ways = (False, Method.PACKED), (False, Method.STREAMED), (True, Method.STREAMED)
     # Narrow weights are often widened once they are here.
     products = [Kernel(FORMATS[name], *way).name for name in ("f32", format_) for way in ways]
-    wanted = [names.ADDRESSES, names.NORMALIZATION, *attention, *products]
+    wanted = [names.ADDRESSES, names.NORMALIZATION, names.ROTATION, *attention, *products]
     if files:
         threading.Thread(
             target=_get_ready, args=(files, wanted), name="warm_up", daemon=True

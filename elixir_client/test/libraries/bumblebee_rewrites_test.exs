@@ -55,7 +55,7 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
   test "Llama generates the same tokens from a cache of shared heads" do
     rewrites = generating(llama())
     assert %{attention: 2, shared_heads: 2, shared_cache: 1, narrowed_product: 1} = rewrites
-    assert %{hoisted: 1, normalization_kernel: 6} = rewrites
+    assert %{hoisted: 1, normalization_kernel: 6, rotation_kernel: 4} = rewrites
   end
 
   test "a quantized Llama reads its weights as stored, for the prompt and for each token" do
