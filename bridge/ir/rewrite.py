@@ -277,8 +277,8 @@ class Builder:
         return node.outputs
 
     def _as_outputs(self, rule: Rule, node: Node, found: Value | Sequence[Value]) -> Values:
-        outputs = []
-        for new, old in zip([found] if isinstance(found, Value) else found, node.outputs, strict=True):
+        outputs, found = [], [found] if isinstance(found, Value) else found
+        for new, old in zip(found, node.outputs, strict=True):
             assert new.type.shape == old.type.shape, f"{rule.name} changed a shape"
             outputs.append(self.cast(new, old.type.dtype))
         return tuple(outputs)
