@@ -4,11 +4,12 @@ import ctypes
 import functools
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import jax
@@ -31,12 +32,21 @@ class _Settings:
     spin: bool = True
 
 
+@dataclass(slots=True)
+class _Sequence:
+    token: jax.Array | None = None
+    calls: Counter[object] = field(default_factory=Counter)
+
+
+_PLAIN_CALLS = 3
+"""JAX traces and lowers a jitted function only once, which pays for more equal calls than these."""
+
 _settings = _Settings()
 _lock = threading.Lock()
 _compiler = futures.ThreadPoolExecutor(1, "kernel_compiler")
 _registered: dict[str, futures.Future[None]] = {}
 _in_background = ContextVar("in_background", default=False)
-_last: ContextVar[list[jax.Array]] = ContextVar("last")
+_sequence: ContextVar[_Sequence] = ContextVar("sequence")
 
 
 def configure(cache: "Cache | None", *, spin: bool) -> None:
@@ -91,11 +101,12 @@ def call(
 ) -> list[jax.Array]:
     """A kernel's results, which are f32. None is an operand that it will not read."""
     require(name)
-    (buffers, sources), last = flattened(operands), _last.get(None)
-    call = _caller(name, (*shapes, (1,)), tuple(map(int, sizes)), sources)
-    *results, token = call(*buffers, last[0] if last else buffers[0])
-    if last is not None:
-        last[:] = [token]
+    (buffers, sources), sequence = flattened(operands), _sequence.get(_Sequence())
+    kind = name, (*shapes, (1,)), tuple(map(int, sizes)), sources
+    sequence.calls[kind] += 1
+    call = _caller(*kind, jitted=sequence.calls[kind] > _PLAIN_CALLS)
+    token = buffers[0] if sequence.token is None else sequence.token
+    *results, sequence.token = call(*buffers, token)
     return results
 
 
@@ -113,11 +124,11 @@ def in_sequence() -> Iterator[None]:
     Each uses every core, so XLA would lose by starting two at once. Each therefore takes a scalar
     from the one before, and ignores it.
     """
-    outer = _last.set([])
+    outer = _sequence.set(_Sequence())
     try:
         yield
     finally:
-        _last.reset(outer)
+        _sequence.reset(outer)
 
 
 @functools.lru_cache(1024)
@@ -126,11 +137,16 @@ def _caller(
     shapes: tuple[tuple[int, ...], ...],
     sizes: tuple[int, ...],
     sources: tuple[Source, ...],
+    *,
+    jitted: bool,
 ) -> Callable[..., Sequence[jax.Array]]:
-    """JAX traces and lowers a jitted function once, however many layers call it."""
     call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes])
     tables = {"sizes": np.array(sizes, np.int64), "sources": np.array(sources, np.int64).ravel()}
-    return jax.jit(lambda *buffers: call(*buffers, **tables))
+
+    def kernel(*buffers: jax.Array) -> Sequence[jax.Array]:
+        return call(*buffers, **tables)
+
+    return jax.jit(kernel) if jitted else kernel
 
 
 @functools.cache
