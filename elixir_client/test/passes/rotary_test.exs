@@ -32,6 +32,26 @@ defmodule NxBridge.Passes.RotaryTest do
     assert %{rotation_kernel: 1} = against_evaluator(fun, args({2, 3, 6}, {2, 1, 6}))
   end
 
+  test "it runs on vectorized tensors, and in the steps of a scan" do
+    [x, cos, sin] = args = args({3, 2, 6}, {2, 6})
+    vectorized = &Nx.devectorize(rotary(Nx.vectorize(&1, :batch), &2, &3))
+    assert %{rotation_kernel: 1} = against_evaluator(vectorized, args)
+
+    step = fn {cos, sin} = tables, row -> {tables, rotary(row, cos, sin)} end
+    loss = &Nx.sum(Nx.sin(elem(NxBridge.scan({&2, &3}, &1, step), 1)))
+    gradient = fn x, cos, sin -> Nx.Defn.grad(x, &loss.(&1, cos, sin)) end
+    assert %{rotation_kernel: _} = against_evaluator(gradient, [x, cos, sin])
+  end
+
+  test "on a mesh it runs in a region, and is otherwise left to the partitioner" do
+    args = args({4, 3, 6}, {3, 6})
+    mesh = NxBridge.mesh(data: 2)
+    specs = [mesh: mesh, in: [%{0 => :data}, %{}, %{}], out: %{0 => :data}]
+    region = fn x, cos, sin -> NxBridge.shard_map(&rotary/3, [x, cos, sin], specs) end
+    assert %{rotation_kernel: 1} = against_plain(region, args)
+    refute against_evaluator(&rotary/3, args, mesh: mesh)[:rotation_kernel]
+  end
+
   test "other halves, signs, axes and tensors are left alone" do
     fun = fn x, cos, sin ->
       others = [
