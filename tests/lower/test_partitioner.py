@@ -135,6 +135,12 @@ CASES = {
         [(np.float32([1, 2, np.nan, 0]), ["a"])],
         [None, None],
     ),
+    "axes of 2 and 3 exchanged": (
+        (2, 3),
+        lambda b, x, index: [b.op("take", x, index, axis=0)],
+        [(ramp(12, 12), ["", "b"]), (np.int32(ramp(12, 12) * 7 % 12), ["ba", ""])],
+        [["a", "", ""]],
+    ),
     "axes of 2 and 3 regrouped": (
         (2, 3),
         spread((-1, 0, 1), (0, 0, 0)),

@@ -14,6 +14,8 @@ FLAGS = (
     # With shardings that name mesh axes, the default in JAX 0.12.2, the partitioner aborts when it
     # regroups axes of sizes like 2 and 3. As an option of one compilation, this comes too late.
     "--xla_enable_hlo_sharding_v3=false",
+    # It also aborts on such axes as it names those of an all-to-all's groups (JAX 0.12.2).
+    "--xla_enable_rgv3_materialization=false",
 )
 
 
