@@ -100,7 +100,9 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
       Nx.Defn.value_and_grad(params.data, logits, &Nx.mean(Nx.sin(&1)))
     end
 
-    assert %{attention: 1, attention_gradient: 1} = against_plain(fun, [params, @inputs])
+    # One product for the gradient of each of a layer's seven matrices.
+    assert %{attention: 1, attention_gradient: 1, swapped_product: 7} =
+             against_plain(fun, [params, @inputs])
   end
 
   test "ResNet gives the same features with its batch norms folded" do
