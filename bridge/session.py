@@ -24,6 +24,7 @@ from bridge.errors import BridgeError, Reason
 from bridge.fields import Fields
 from bridge.requests import HANDLERS, Client, Later, Reply, Request, access, express
 from bridge.runtime import callbacks, compile_count
+from bridge.runtime.device_faults import lasting_fault
 from bridge.runtime.work_queue import Access, WorkQueue
 from bridge.target import Quirk
 from bridge.wire import Bytes, Channel, Closed, receive_request, send_error
@@ -194,6 +195,10 @@ class Session:
     def _fail(self, channel: Channel, id_: int, fields: Fields, cause: Exception) -> None:
         ran = isinstance(cause, jax.errors.JaxRuntimeError)
         error = BridgeError.of(cause, Reason.EXECUTION if ran else Reason.INTERNAL)
+        # Only XLA's own words count, since other messages may quote a client's.
+        from_xla = ran or isinstance(cause.__cause__, jax.errors.JaxRuntimeError)
+        if from_xla and (fault := lasting_fault(error.message)):
+            self.client.platform.give_up(f"the device failed for good with {fault}")
         if error.reason is Reason.INTERNAL:
             log.error("a request failed", exc_info=cause)
         if error.reason is Reason.OUT_OF_MEMORY:

@@ -26,7 +26,7 @@ class Quirk(Enum):
     """Pooling over a few strided slices is faster than the window kernels."""
 
     NO_CUSTOM_REDUCERS = auto()
-    """A user's reducer may see the initial value many times, and cannot run between devices."""
+    """A user's reducer runs as a loop even if it is one associative op."""
 
     EXTREMES_DROP_NAN = auto()
     """Max and min over many elements skip NaN."""
@@ -74,6 +74,12 @@ class Quirk(Enum):
     SEPARATE_MEMORY = auto()
     """A read crosses a bus, and JAX keeps the host's copy for as long as the array lives."""
 
+    SKIPS_ROUNDING = auto()
+    """A conversion to a narrower float and back is left out, unless an option forbids that."""
+
+    APPROXIMATE_DIVISION = auto()
+    """A quotient in f32 may be off by two units in the last place."""
+
     MISSING_TYPES = auto()
     """Some types may be absent, such as 64-bit and complex ones."""
 
@@ -104,6 +110,8 @@ _KNOWN: tuple[tuple[Quirk, str | None, Version | None], ...] = (
     (Quirk.BLOCKING_LAUNCHES, _ACCELERATORS, None),
     (Quirk.CALLBACKS_HOLD_DEVICE, _ACCELERATORS, None),
     (Quirk.SEPARATE_MEMORY, _ACCELERATORS, None),
+    (Quirk.SKIPS_ROUNDING, "cuda", None),
+    (Quirk.APPROXIMATE_DIVISION, "cuda", None),
     (Quirk.MISSING_TYPES, _ACCELERATORS, None),
 )
 

@@ -31,7 +31,7 @@ def doctor(
 ) -> None:
     """Run each family of ops and each collective on the devices, and check the answers.
 
-    Exits with 0 if every required check passes, and no check gives a wrong answer.
+    Exits with 0 if every required check passes, and none gives a wrong answer or breaks a device.
     """
     from bridge.doctor.trial import try_everything
     from bridge.runtime.startup import start

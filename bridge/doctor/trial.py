@@ -10,6 +10,7 @@ from bridge.doctor import cases
 from bridge.doctor.case import Case, together
 from bridge.errors import BridgeError
 from bridge.ir.sharding import Mesh
+from bridge.runtime.device_faults import lasting_fault
 from bridge.runtime.once import run_once
 from bridge.runtime.platform import Platform
 
@@ -28,10 +29,22 @@ class Outcome:
 
     @property
     def is_fatal(self) -> bool:
-        return self.status == "wrong" or (self.required and self.status != "ok")
+        return self.status == "wrong" or self.is_last or (self.required and self.status != "ok")
+
+    @property
+    def is_last(self) -> bool:
+        """It broke the device, so that every later case would fail too."""
+        return lasting_fault(self.detail) is not None
 
 
 def try_everything(platform: Platform) -> Iterator[Outcome]:
+    for outcome in _outcomes(platform):
+        yield outcome
+        if outcome.is_last:
+            return
+
+
+def _outcomes(platform: Platform) -> Iterator[Outcome]:
     count, abilities = len(platform.devices), platform.abilities
     for name, group in cases.required(Mesh(("devices",), (count,), tuple(range(count)))):
         yield try_case(platform, name, together(group), required=True)

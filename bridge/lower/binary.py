@@ -9,6 +9,7 @@ from bridge.ir.program import Node
 from bridge.lower.casting import as_index, cast, convert, operands, scalar, truth
 from bridge.lower.shapes import broadcast_to
 from bridge.lower.table import Array, Context, rule
+from bridge.target import Quirk
 
 Binary = Callable[[Array, Array], Array]
 
@@ -82,6 +83,9 @@ def _arithmetic(context: Context, node: Node, x: Array, y: Array) -> Array:
 @rule("exact_divide")
 def _exact_divide(context: Context, node: Node, *args: Array) -> Array:
     x, y = (broadcast_to(z, node.type.shape) for z in operands(node.type.dtype, *args))
+    if x.dtype == np.float32 and context.target.has(Quirk.APPROXIMATE_DIVISION):
+        # With over twice the digits, rounding twice gives what rounding once would.
+        x, y = (convert(z, np.dtype(np.float64)) for z in (x, y))
     # Where `x` is NaN the divisor doesn't matter. This hides from XLA that it is a broadcast.
     return lax.div(x, lax.select(lax.ne(x, x), x, y))
 

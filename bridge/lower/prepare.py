@@ -89,6 +89,8 @@ def _compiler_options(program: Program, target: Target) -> dict[str, Any] | None
     options: dict[str, Any] = {}
     if target.has(Quirk.DROPPED_BARRIERS) and not target.foreign and program.body.contains("after"):
         options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    if target.has(Quirk.SKIPS_ROUNDING) and not target.foreign:
+        options["xla_allow_excess_precision"] = False
     if program.body.contains("look_up"):
         # Our kernels do a rolled model's work, and the rest runs no faster for a slower compile.
         options["xla_backend_optimization_level"] = 1

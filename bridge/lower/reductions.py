@@ -35,6 +35,12 @@ _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
     "min": lax.reduce_min,
 }
 
+_ASSOCIATIVE = _REDUCTIONS | {
+    "bitwise_and": lax.reduce_and,
+    "bitwise_or": lax.reduce_or,
+    "bitwise_xor": lax.reduce_xor,
+}
+
 _RUNNING: dict[str, Callable[..., Array]] = {
     "add": lax.cumsum,
     "multiply": lax.cumprod,
@@ -107,17 +113,28 @@ def _cumulative(context: Context, node: Node, x: Array) -> Array:
 @rule("reduce")
 def _reduce(context: Context, node: Node, x: Array, initial: Array) -> Array:
     """A reducer of the user's, which takes an element and then the accumulator."""
-    dtype, (body,), axes = node.type.dtype, node.graphs, node.attrs["axes"]
+    dtype, axes, op = node.type.dtype, node.attrs["axes"], _associative_op(node)
     x, initial = cast(x, dtype), cast(initial, dtype)
-    if partitioned(context) or context.target.has(Quirk.NO_CUSTOM_REDUCERS):
-        # XLA may use the initial value many times, and has no such reducers between CPU devices.
+    if op is None or partitioned(context) or context.target.has(Quirk.NO_CUSTOM_REDUCERS):
+        # XLA's own form takes any order, may use the initial value many times, and on a GPU aborts
+        # at a branch (JAX 0.11.2).
         count = math.prod(x.shape[axis] for axis in axes)
         rows = lax.reshape(move_axes(x, axes, tuple(range(len(axes)))), (count, node.type.size))
         result = fold(context, node, count, lambda i: lax.dynamic_index_in_dim(rows, i), initial)
     else:
         # A loop over the elements would leave an accelerator idle.
-        result = lax.reduce(x, initial, lambda a, b: cast(context.run(body, b, a)[0], dtype), axes)
+        result = ARITHMETIC[op](_ASSOCIATIVE[op](widen(x), axes), widen(initial))
     return lax.reshape(result, node.type.shape)
+
+
+def _associative_op(node: Node) -> str | None:
+    """The op that is all of a node's reducer, if the order of its operands does not matter."""
+    (body,), dtype = node.graphs, node.type.dtype
+    step = body.results[0].producer
+    if step is None or len(body.nodes) > 1 or set(step.inputs) != set(body.params):
+        return None
+    same_types = all(x.dtype is dtype for x in (*step.inputs, *step.outputs))
+    return step.op if same_types and step.op in _ASSOCIATIVE else None
 
 
 def fold(

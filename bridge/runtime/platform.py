@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import jax
@@ -14,7 +14,7 @@ from bridge.errors import BridgeError, Reason
 from bridge.ir.sharding import Layout, Mesh
 from bridge.ir.types import TensorType
 from bridge.lower import Destination
-from bridge.runtime import callbacks
+from bridge.runtime import callbacks, device_faults
 from bridge.runtime.compile_cache import CompileCache
 from bridge.runtime.disk_cache import DiskCache
 from bridge.runtime.launcher import Launcher
@@ -35,6 +35,8 @@ class Platform:
         """Where executables and kernels are kept."""
         self.awaits_kernels = False
         """Whether XLA's pipeline waits for kernels that are compiled in the background."""
+        self.give_up: Callable[[str], None] = device_faults.end_process
+        """Called with the reason when the devices can serve this process no more."""
         local = next(d for d in devices if d.process_index == d.client.process_index())
         self.abilities = Abilities() if name in PLATFORMS else probe(local)
         known = Target.of(

@@ -72,6 +72,7 @@ def run(handover: Handover) -> NoReturn:
     if place and place.size > 1:
         group = Group(place.host, place.port, place.size, place.index)
     started = start(handover.settings)
+    started.give_up = give_up
     overdue = functools.partial(give_up, "a program ran past --max-run-seconds")
     watchdog = Watchdog(max_run_seconds, overdue) if max_run_seconds else None
     host = Host(group, started, give_up) if group else None

@@ -144,6 +144,16 @@ def test_doctor_fails_on_a_wrong_answer_and_not_on_an_optional_gap(bridge, monke
     assert rows[-1] == "cpu is not ready: fix all_reduce"
 
 
+def test_doctor_stops_at_a_fault_that_breaks_the_device(bridge, monkeypatch):
+    def broken(context, node, x):
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA error: CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    monkeypatch.setitem(RULES, "fft", broken)
+    finished = bridge("doctor")
+    assert finished.status == 1 and "triangular solve" not in finished.out
+    assert finished.out.splitlines()[-1] == "cpu is not ready: fix fft"
+
+
 def test_run_makes_the_devices_and_finds_lapack_in_a_fresh_process(tmp_path):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("x",))
     split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))

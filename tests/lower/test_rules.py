@@ -78,14 +78,31 @@ def test_scatters_out_of_range_are_dropped():
     assert result.tolist() == [0, 1, 0]
 
 
-@pytest.mark.parametrize(("platform", "initial"), [("cpu", 10), ("cuda", 0)])
-def test_a_custom_reducer_counts_the_initial_value_once(platform, initial):
-    reducer = Body(value((), "s32"), value((), "s32"))
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_a_custom_reducer_counts_the_initial_value_once(platform):
+    reducer, initial = Body(value((), "s32"), value((), "s32")), 10
     xor = reducer.graph(reducer.op("bitwise_xor", *reducer.params))
     x = np.random.default_rng(0).integers(0, 2**20, (2, 5000), np.int32)
     options = {"graphs": (xor,), "platform": platform, "axes": [1]}
     (reduced,) = run("reduce", [x, np.int32(initial)], [("s32", [2])], **options)
     np.testing.assert_array_equal(reduced, np.bitwise_xor.reduce(x, axis=1, initial=initial))
+
+
+@pytest.mark.parametrize(("op", "loops"), [("add", False), ("subtract", True)])
+def test_on_a_gpu_only_an_associative_reducer_leaves_the_order(op, loops):
+    reducer, x = Body(value((), "s32"), value((), "s32")), np.arange(6, dtype=np.int32)
+    graph = reducer.graph(reducer.op(op, *reversed(reducer.params)))
+    args = [x, np.int32(100)]
+    reduce = function("reduce", args, [("s32",)], graphs=(graph,), platform="cuda", axes=[0])
+    assert reduce(*args)[0] == getattr(np, op).reduce(x, initial=100)
+    assert ("stablehlo.while" in reduce.lower(*args).as_text()) == loops
+
+
+def test_on_a_gpu_an_exact_division_goes_through_f64():
+    args = [np.arange(200, dtype=np.float32), np.float32(49)]
+    divide = function("exact_divide", args, [("f32", [200])], platform="cuda")
+    np.testing.assert_array_equal(divide(*args)[0], np.divide(*args), strict=True)
+    assert "xf64>" in divide.lower(*args).as_text()
 
 
 @pytest.mark.parametrize("portable", [False, True])

@@ -219,3 +219,19 @@ def test_a_mesh_on_a_tpu_tray_is_a_ring_of_neighbours():
     ring = np.array([chips[id_].coords for id_ in tray.arrange((8,))])
     assert np.abs(ring - np.roll(ring, 1, 0)).sum(1).tolist() == [1] * 8
     assert sorted(tray.arrange((3,))) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("code", "ends"), [("ILLEGAL_ADDRESS", True), ("INVALID_VALUE", False)])
+def test_only_a_lasting_fault_ends_the_sidecar(platform, client, monkeypatch, code, ends):
+    def fail(*_args):
+        raise jax.errors.JaxRuntimeError(f"INTERNAL: CUDA error: CUDA_ERROR_{code}: details")
+
+    reasons, compile_ = [], handlers.load_or_compile
+    monkeypatch.setattr(platform, "give_up", reasons.append)
+    monkeypatch.setattr(handlers, "load_or_compile", lambda *a: replace(compile_(*a), call=fail))
+    x = client.put(X)
+    with pytest.raises(BridgeError, match=code):
+        client.read(*client.run(client.compile(programs.add(4)), x, x))
+    with pytest.raises(BridgeError, match="unknown request"):
+        client.call(f"CUDA_ERROR_{code}")
+    assert reasons == [f"the device failed for good with CUDA_ERROR_{code}"] * ends

@@ -34,12 +34,12 @@ defmodule NxBridge.Link.Python do
   end
 
   # Huge pages speed up reading weights. glibc takes this only at a process's start, and the user's
-  # own settings come later, so they win.
+  # own settings come later, so they win. From 2.39 on it refuses a list that ends in a colon.
   defp huge_pages do
+    users = String.split(System.get_env("GLIBC_TUNABLES", ""), ":", trim: true)
+
     if String.downcase(System.get_env("NX_BRIDGE_TUNING", "")) in ~w(off 0 false),
       do: [],
-      else: [
-        {"GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:" <> System.get_env("GLIBC_TUNABLES", "")}
-      ]
+      else: [{"GLIBC_TUNABLES", Enum.join(["glibc.malloc.hugetlb=1" | users], ":")}]
   end
 end

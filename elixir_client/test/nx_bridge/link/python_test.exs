@@ -66,6 +66,17 @@ defmodule NxBridge.Link.PythonTest do
       refute File.exists?(context.cache)
     end
 
+    test "is given settings that glibc can read, with the user's own last", context do
+      before = System.get_env("GLIBC_TUNABLES")
+      on_exit(fn -> System.put_env(%{"GLIBC_TUNABLES" => before}) end)
+
+      for {users, given} <- [{nil, ""}, {"glibc.malloc.check=1", ":glibc.malloc.check=1"}] do
+        System.put_env(%{"NX_BRIDGE_PYTHON" => context.python, "GLIBC_TUNABLES" => users})
+        assert {:ok, %{env: env}} = Python.resolve([])
+        assert {"GLIBC_TUNABLES", "glibc.malloc.hugetlb=1" <> given} in env
+      end
+    end
+
     test "must exist" do
       System.put_env("NX_BRIDGE_PYTHON", "/no/such/python")
       assert {:error, %Error{reason: :python, message: message}} = Python.resolve([])
