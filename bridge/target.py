@@ -26,7 +26,7 @@ class Quirk(Enum):
     """Pooling over a few strided slices is faster than the window kernels."""
 
     NO_CUSTOM_REDUCERS = auto()
-    """A user's reducer runs as a loop even if it is one associative op."""
+    """A user's reducer runs as a loop even if it is one bitwise op."""
 
     EXTREMES_DROP_NAN = auto()
     """Max and min over many elements skip NaN."""

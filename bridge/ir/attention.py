@@ -13,6 +13,9 @@ values, each row's highest score, and each row's sum of `exp(score - highest)`.
 `attention_grad` takes the same inputs, those outputs and the cotangent of the first. With `d` the
 gradient of the scores, it gives `d . k`, `d . q` and the values' gradient, the last two for each
 head of the queries. A fourth output, if there is one, is `d` itself.
+
+With dropout, both ops also take the two words of a key, last. A weight then counts only if its
+element of `random_bits`, in the shape of the scores, passes the attribute `draw`.
 """
 
 from bridge.ir.attributes import Attrs
@@ -22,7 +25,13 @@ from bridge.ir.signature import Labels, Signature
 QUERIES, KEYS = 256, 512
 """The positions in a block of XLA's ops. A head's scores then fit in a core's cache."""
 
-_NEGLIGIBLE = -1e8
+ABSORBING = -1e8
+"""A score that is added to this, or to less, is lost in the rounding."""
+
+
+def key_of(node: Node) -> tuple[Value, ...]:
+    """The key of its dropout, or nothing."""
+    return node.inputs[-2:] if node.attrs["draw"] else ()
 
 
 def is_one_block(node: Node) -> bool:
@@ -38,7 +47,7 @@ def skip_threshold(attrs: Attrs) -> float | None:
     """
     fill: float = attrs["fill"]
     exact = not (attrs["masked_scores"] or attrs["masked_bias"])
-    return fill / 2 if fill <= (-1000 if exact else _NEGLIGIBLE) else None
+    return fill / 2 if fill <= (-1000 if exact else ABSORBING) else None
 
 
 def signature(node: Node) -> Signature:
@@ -46,6 +55,8 @@ def signature(node: Node) -> Signature:
     q = node.inputs[0]
 
     def labels(x: Value) -> Labels:
+        if not x.shape:
+            return ()
         batch, heads = (
             axis if x.shape[axis] > 1 or q.shape[axis] == 1 else None for axis in (0, 1)
         )

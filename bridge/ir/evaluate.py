@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.ir.pattern import elements
-from bridge.ir.program import Node
+from bridge.ir.program import Node, Value
 from bridge.ir.types import DType
 
 Exact = NDArray[np.float64]
 """A tensor of any type. Its integers are exact in f32, and its floats are finite and normal."""
 
 _LARGEST_INTEGER = 1 << 24
+_DEEPEST, _MOST_KNOWN = 8, 1 << 20
 _SMALLEST_FLOAT, _LARGEST_FLOAT = 2.0**-100, 2.0**100
 
 _TYPES = {"bf16", "f16", "f32", "f64", *(f"{sign}{n}" for sign in "su" for n in (8, 16, 32, 64))}
@@ -35,6 +36,19 @@ def evaluate(node: Node, inputs: Sequence[Exact]) -> Exact | None:
                 np.broadcast_to(result, node.type.shape).astype(np.float64), node.type.dtype
             )
     return None
+
+
+def known(value: Value, depth: int = _DEEPEST) -> Exact | None:
+    """The elements of a small tensor that a few ops make from no argument."""
+    node = value.producer
+    if node is None or node.op not in OPS or not depth or value.type.size > _MOST_KNOWN:
+        return None
+    inputs = []
+    for x in node.inputs:
+        if (found := known(x, depth - 1)) is None:
+            return None
+        inputs.append(found)
+    return evaluate(node, inputs)
 
 
 def _has_plain_types(node: Node) -> bool:

@@ -190,6 +190,7 @@ _SCORES = {
     "fill": single(float),
     "masked_scores": BOOL,
     "masked_bias": BOOL,
+    "draw": INTS.optional(),
 }
 _define("repeat", 1, _AXIS | {"count": INT}, shapes.repeat, along(lambda _: ()), internal=True)
 # A layer's last inputs are a scale and a shift for each channel, and any tensor that `joins` it.
@@ -198,8 +199,9 @@ _define("conv_layer", attrs=_LAYER | {"strides": INTS, "padding": PAIRS}, intern
 _NORM = {"epsilon": single(float), "centred": BOOL}
 _define("normalize", 3, _NORM, shapes.same, internal=True)
 _define("rotate", 3, {"sharing": INT}, shapes.same, internal=True)
-_define("attention", 7, _SCORES, signature=attention.signature, outputs=3, internal=True)
-_define("attention_grad", 11, _SCORES, signature=attention.signature, outputs=None, internal=True)
+_define("random_bits", 2, signature=axes.elementwise, internal=True)
+_define("attention", None, _SCORES, signature=attention.signature, outputs=3, internal=True)
+_define("attention_grad", None, _SCORES, signature=attention.signature, outputs=None, internal=True)
 
 # Narrow weights. A `weight_product` is a layer of f32 vectors and what its next inputs store,
 # which lie on the mesh as `spec` says, if it is given.

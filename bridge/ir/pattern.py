@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.ir.ops import OPS
-from bridge.ir.program import Node, Value
+from bridge.ir.program import Graph, Node, Value
 
 Bindings = dict[str, Value]
 
@@ -102,6 +102,15 @@ def made_by(value: Value, *ops: str) -> Node | None:
     """Its producer, if that has one of these ops."""
     node = value.producer
     return node if node is not None and node.op in ops else None
+
+
+def only_op(reducer: Graph) -> str | None:
+    """The op, if the reducer only applies one to its two parameters."""
+    if len(reducer.nodes) != 1:
+        return None
+    (only,) = reducer.nodes
+    plain = set(only.inputs) == set(reducer.params) and only.outputs == reducer.results
+    return only.op if plain else None
 
 
 def elements(value: Value) -> NDArray[Any] | None:

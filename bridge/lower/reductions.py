@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from bridge.ir.pattern import only_op
 from bridge.ir.program import Node
 from bridge.lower.binary import ARITHMETIC
 from bridge.lower.casting import (
@@ -35,7 +36,7 @@ _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
     "min": lax.reduce_min,
 }
 
-_ASSOCIATIVE = _REDUCTIONS | {
+_BITWISE: dict[str, Callable[[Array, Axes], Array]] = {
     "bitwise_and": lax.reduce_and,
     "bitwise_or": lax.reduce_or,
     "bitwise_xor": lax.reduce_xor,
@@ -113,9 +114,9 @@ def _cumulative(context: Context, node: Node, x: Array) -> Array:
 @rule("reduce")
 def _reduce(context: Context, node: Node, x: Array, initial: Array) -> Array:
     """A reducer of the user's, which takes an element and then the accumulator."""
-    dtype, axes, op = node.type.dtype, node.attrs["axes"], _associative_op(node)
+    dtype, axes, op = node.type.dtype, node.attrs["axes"], only_op(node.graphs[0]) or ""
     x, initial = cast(x, dtype), cast(initial, dtype)
-    if op is None or partitioned(context) or context.target.has(Quirk.NO_CUSTOM_REDUCERS):
+    if op not in _BITWISE or partitioned(context) or context.target.has(Quirk.NO_CUSTOM_REDUCERS):
         # XLA's own form takes any order, may use the initial value many times, and on a GPU aborts
         # at a branch (JAX 0.11.2).
         count = math.prod(x.shape[axis] for axis in axes)
@@ -123,18 +124,8 @@ def _reduce(context: Context, node: Node, x: Array, initial: Array) -> Array:
         result = fold(context, node, count, lambda i: lax.dynamic_index_in_dim(rows, i), initial)
     else:
         # A loop over the elements would leave an accelerator idle.
-        result = ARITHMETIC[op](_ASSOCIATIVE[op](widen(x), axes), widen(initial))
+        result = ARITHMETIC[op](_BITWISE[op](x, axes), initial)
     return lax.reshape(result, node.type.shape)
-
-
-def _associative_op(node: Node) -> str | None:
-    """The op that is all of a node's reducer, if the order of its operands does not matter."""
-    (body,), dtype = node.graphs, node.type.dtype
-    step = body.results[0].producer
-    if step is None or len(body.nodes) > 1 or set(step.inputs) != set(body.params):
-        return None
-    same_types = all(x.dtype is dtype for x in (*step.inputs, *step.outputs))
-    return step.op if same_types and step.op in _ASSOCIATIVE else None
 
 
 def fold(

@@ -1,7 +1,7 @@
 """Gives each computation one spelling, so that later passes and the lowering meet only that."""
 
-from bridge.ir.pattern import number, op
-from bridge.ir.program import Graph, Node, Value
+from bridge.ir.pattern import number, only_op, op
+from bridge.ir.program import Node, Value
 from bridge.ir.rewrite import Builder, Rules
 from bridge.ir.types import DTYPES
 
@@ -30,6 +30,20 @@ def _lone_division(b: Builder, node: Node, x: Value, y: Value) -> Value | None:
     if x.producer or y.producer:
         return None
     return b.op("exact_divide", x, y, shape=node.type.shape, dtype=node.type.dtype)
+
+
+def _gives_whole_numbers(node: Node) -> bool:
+    return node.op != "as_type" or node.type.dtype.is_integer
+
+
+@RULES.on(
+    op("floor ceil round as_type", op("divide", "x", "y", name="z"), where=_gives_whole_numbers),
+    "canonical",
+)
+def _rounded_division(b: Builder, node: Node, z: Value, x: Value, y: Value) -> Value:
+    """Here the last place of the quotient could change the result by one."""
+    quotient = b.op("exact_divide", x, y, shape=z.shape, dtype=z.dtype)
+    return b.op(node.op, quotient, dtype=node.type.dtype)
 
 
 @RULES.on(
@@ -82,19 +96,10 @@ def _one_step(b: Builder, node: Node, x: Value) -> Value | None:
 
 @RULES.on(op("reduce", "x", "initial"), "canonical")
 def _plain_reducer(b: Builder, node: Node, x: Value, initial: Value) -> Value | None:
-    combine, dtype = _only_op(node.graphs[0]), node.type.dtype
+    combine, dtype = only_op(node.graphs[0]), node.type.dtype
     if combine not in ("add", "multiply", "max", "min"):
         return None
     wide = DTYPES["f32"] if dtype.kind == "float" and dtype.bits < 32 else dtype
     attrs = {"axes": node.attrs["axes"], "with": combine}
     total = b.op("aggregate", b.cast(x, dtype), shape=node.type.shape, dtype=wide, **attrs)
     return b.op(combine, total, b.cast(initial, dtype), dtype=dtype)
-
-
-def _only_op(reducer: Graph) -> str | None:
-    """The op, if the reducer only applies one to its two parameters."""
-    if len(reducer.nodes) != 1:
-        return None
-    (only,) = reducer.nodes
-    plain = set(only.inputs) == set(reducer.params) and only.outputs == reducer.results
-    return only.op if plain else None

@@ -21,7 +21,7 @@ def reference(attrs, q, k, v, first, end, keep, bias, cotangent):
         attrs["scale"] * q @ k.mT,
         (first <= positions) & (positions < end) & (keep > 0),
     )
-    hidden = attrs["fill"] + scaled * attrs["masked_scores"] + bias * attrs["masked_bias"]
+    hidden = attrs["fill"] + scaled * attrs["masked_scores"] + (attrs["masked_bias"] and bias)
     scores = np.where(visible, scaled + bias, hidden)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)

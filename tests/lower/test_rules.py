@@ -88,8 +88,8 @@ def test_a_custom_reducer_counts_the_initial_value_once(platform):
     np.testing.assert_array_equal(reduced, np.bitwise_xor.reduce(x, axis=1, initial=initial))
 
 
-@pytest.mark.parametrize(("op", "loops"), [("add", False), ("subtract", True)])
-def test_on_a_gpu_only_an_associative_reducer_leaves_the_order(op, loops):
+@pytest.mark.parametrize(("op", "loops"), [("bitwise_or", False), ("subtract", True)])
+def test_on_a_gpu_only_a_bitwise_reducer_leaves_the_order(op, loops):
     reducer, x = Body(value((), "s32"), value((), "s32")), np.arange(6, dtype=np.int32)
     graph = reducer.graph(reducer.op(op, *reversed(reducer.params)))
     args = [x, np.int32(100)]

@@ -1,6 +1,7 @@
 """A task is one head of the queries, so that it alone adds to that head's gradients."""
 
 from bridge.kernels.attention.block import STRIDE, Block, finite, transposed
+from bridge.kernels.attention.dropout import Dropout
 from bridge.kernels.attention.plan import (
     GRADIENT_INPUTS,
     GRADIENTS,
@@ -15,7 +16,7 @@ from bridge.kernels.tile import Matrix
 
 
 def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
-    block = Block(module, kernel, lanes, (*INPUTS, *GRADIENT_INPUTS, *GRADIENTS))
+    block = Block(module, kernel, lanes, (*INPUTS, *GRADIENT_INPUTS, *kernel.key, *GRADIENTS))
     code, sizes, index = block.code, block.sizes, block.index
     cotangents, dq, slopes = block.matrix(), block.matrix(), block.matrix(KEYS)
     peaks, totals, means = (block.matrix(1) for _ in range(3))
@@ -30,6 +31,7 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
     with code.loop(0, sizes.queries, ROWS) as top:
         count = (sizes.queries - top).at_most(ROWS)
         block.begin(index // sizes.heads, count, lambda column: (index % sizes.heads, top + column))
+        dropout = Dropout(block) if kernel.drops else None
         block.gather(cotangents, "cotangent", sizes.value_features)
         for matrix, name in ((peaks, "peak"), (totals, "total"), (means, "mean")):
             block.gather(matrix, name, 1)
@@ -49,8 +51,12 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
                         scaled = block.load(block.scores + at)
                         scores, visible = block.masked(scaled, column, key + row)
                         weights = (scores - peak).exp() * share
-                        weights.store(block.scores + at)
-                        slope = weights * (block.load(slopes + at) - mean)
+                        used, change = weights, block.load(slopes + at)
+                        if dropout:
+                            kept = dropout.kept(column, key + row)
+                            used, change = used.where(kept, 0), change.where(kept, 0)
+                        used.store(block.scores + at)
+                        slope = weights * (change - mean)
                         hidden = slope.where(sizes.masked_scores > 0, 0)
                         slope.where(visible, hidden).store(slopes + at)
                 block.multiply(total, transposed(k), d, end - start, sizes.features, keys, adds=1)
@@ -60,4 +66,5 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
                 factors = Matrix(matrix, STRIDE), Matrix(rows, stride)
                 block.multiply(Matrix(target, stride), *factors, stride, keys, count, adds=1)
         block.scatter(dq, "dq", sizes.features)
-    write_handler(module, kernel.name, code.end(), len(INPUTS + GRADIENT_INPUTS), len(GRADIENTS))
+    inputs = INPUTS + GRADIENT_INPUTS + kernel.key
+    write_handler(module, kernel.name, code.end(), len(inputs), len(GRADIENTS))

@@ -44,6 +44,8 @@ class Block:
             name: [code.word(self._table, count + 4 * index + axis) for axis in range(4)]
             for index, name in enumerate(INPUTS)
         }
+        after = count + 4 * len(INPUTS)
+        self.dropping = [code.word(self._table, after + index) for index in range(4 * kernel.drops)]
         self._dense, self._narrow = kernel.dense, kernel.narrow
         self._rows = {name: code.stack(8 * ROWS) for name in _MASKS}
         self.queries, self.scores = self.matrix(), self.matrix(KEYS)

@@ -1,6 +1,7 @@
 """A task is one block of the queries that share a head of the keys, with a running softmax."""
 
 from bridge.kernels.attention.block import STRIDE, Block, finite, transposed
+from bridge.kernels.attention.dropout import Dropout
 from bridge.kernels.attention.plan import INPUTS, OUTPUTS, ROWS, AttentionKernel
 from bridge.kernels.code import Int, Raw, Variable
 from bridge.kernels.floats import Floats
@@ -9,7 +10,7 @@ from bridge.kernels.tile import Matrix
 
 
 def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
-    block = Block(module, kernel, lanes, (*INPUTS, *OUTPUTS))
+    block = Block(module, kernel, lanes, (*INPUTS, *kernel.key, *OUTPUTS))
     code, sizes, features = block.code, block.sizes, block.sizes.value_features
     rows, groups = sizes.queries * sizes.shared, sizes.heads // sizes.shared
     blocks = rows.over(ROWS)
@@ -26,6 +27,7 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
         return (batch * sizes.queries + position) * sizes.heads + head
 
     block.begin(batch, (rows - top).at_most(ROWS), place)
+    dropout = Dropout(block) if kernel.drops else None
     output, peaks, totals = block.matrix(), block.matrix(1), block.matrix(1)
     block.clear(output, features)
     block.clear(peaks, 1, float("-inf"))
@@ -38,6 +40,8 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
             peak = _mask(block, before, column, key, count)
             decay = (before - finite(peak)).exp()
             added = _exponentiate(block, finite(peak), column, key, count)
+            if dropout:
+                dropout.apply(column, key, count, block.scores)
             block.load(totals + column).multiply_add(decay, added).store(totals + column)
             peak.store(peaks + column)
             with code.loop(0, features) as feature:
@@ -55,7 +59,7 @@ def write(module: Raw, kernel: AttentionKernel, lanes: int) -> None:
     block.scatter(output, "output", features, output_row)
     block.scatter(peaks, "peak", 1)
     block.scatter(totals, "total", 1)
-    write_handler(module, kernel.name, code.end(), len(INPUTS), len(OUTPUTS))
+    write_handler(module, kernel.name, code.end(), len(INPUTS + kernel.key), len(OUTPUTS))
 
 
 def _mask(block: Block, before: Floats, column: Int, key: Int, count: Int) -> Floats:

@@ -21,6 +21,7 @@ INPUTS = ("q", "k", "v", "first", "end", "keep", "bias")
 OUTPUTS = ("output", "peak", "total")
 GRADIENT_INPUTS = ("peak", "total", "mean", "cotangent")
 GRADIENTS = ("dq", "dk", "dv")
+KEY = ("first_word", "second_word")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +34,17 @@ class AttentionKernel:
     narrow: bool
     """There are at most `FEW_ROWS` queries for a head of the keys, as in decoding."""
 
+    drops: bool = False
+    """It takes `KEY` after its other inputs. Their strides are followed by the count of all the
+    weights, and the three numbers of a draw."""
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return KEY if self.drops else ()
+
     @property
     def name(self) -> str:
-        flags = (flag for flag in ("backward", "dense", "narrow") if getattr(self, flag))
+        flags = (flag for flag in ("backward", "dense", "narrow", "drops") if getattr(self, flag))
         return "_".join([f"{PREFIX}attention", *flags])
 
 
@@ -43,7 +52,8 @@ KERNELS = {
     kernel.name: kernel
     for backward, narrow in ((False, False), (False, True), (True, False))
     for dense in (False, True)
-    for kernel in [AttentionKernel(backward, dense, narrow)]
+    for drops in (False, True)
+    for kernel in [AttentionKernel(backward, dense, narrow, drops)]
 }
 
 N = TypeVar("N")

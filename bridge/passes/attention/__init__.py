@@ -12,6 +12,7 @@ from bridge.ir.attributes import Attrs
 from bridge.ir.program import Graph, Node, Program, Value
 from bridge.ir.rewrite import Builder, Compilation, clone
 from bridge.ir.types import DTYPES, Shape, TensorType
+from bridge.passes.attention.gains import Gain
 from bridge.passes.attention.masks import Placed, Visibility
 from bridge.passes.attention.scores import Operand
 from bridge.passes.attention.sites import Site, Use, find_sites
@@ -47,7 +48,7 @@ def _with_values(use: Use, site: Site, positions: dict[Value, int]) -> Use:
         ready = (
             other.values and positions.get(other.values.value, -1) < positions[use.node.outputs[0]]
         )
-        if ready and other.cotangent == use.cotangent:
+        if ready and (other.cotangent, other.gain) == (use.cotangent, use.gain):
             return replace(use, values=other.values)
     return use
 
@@ -82,16 +83,19 @@ class _Writer:
         else:
             assert cotangent
             v = b.constant(0, k.dtype, (*k.shape[:3], cotangent.shape[3]))
-        inputs = (q, k, v, *self._masks)
+        inputs, dropout = (q, k, v, *self._masks), use.gain.dropout
+        key = dropout.key if dropout else ()
+        attrs = self._attrs | {"draw": dropout and tuple(dropout.draw)}
         types = [self._type(q.shape[:3], size) for size in (v.shape[3], 1, 1)]
-        outputs = b.emit("attention", inputs, types, self._attrs)
-        found = outputs[0]
+        outputs = b.emit("attention", (*inputs, *key), types, attrs)
+        found = self._gained(outputs[0], use.gain)
         if cotangent:
             heads = (*q.shape[:2], k.shape[2])
             types = [self._type(q.shape[:3], q.shape[3])]
             types += [self._type(heads, x.shape[3]) for x in (k, v)]
             types += [self._type(q.shape[:3], k.shape[2])] * (use.result == "scores")
-            gradients = b.emit("attention_grad", (*inputs, *outputs, cotangent), types, self._attrs)
+            given = *inputs, *outputs, self._gained(cotangent, use.gain), *key
+            gradients = b.emit("attention_grad", given, types, attrs)
             found = gradients[("queries", "keys", "values", "scores").index(use.result)]
         if use.result in ("keys", "values"):
             found = b.reshape(found, (*shape[:-2], *found.shape[2:]))
@@ -102,6 +106,15 @@ class _Writer:
         last = len(found.shape) - 1
         order = (*range(batch), last, *range(batch, last))
         return b.transpose(found, order) if use.features_first else found
+
+    def _gained(self, x: Value, gain: Gain) -> Value:
+        """What multiplies a whole row of weights may as well multiply its output or cotangent."""
+        if gain.rows is None:
+            return x
+        b = self._b
+        by = b.cast(self._spread(gain.rows.with_rank(b, len(self._shape))), self._dtype)
+        by = by if gain.power == 1 else b.op("integer_pow", by, exponent=gain.power)
+        return b.op("multiply", b.cast(x, self._dtype), by)
 
     def _type(self, leading: Shape, last: int) -> TensorType:
         return TensorType(self._dtype, (*leading, last))

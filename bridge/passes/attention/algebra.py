@@ -6,7 +6,7 @@ gives them. The unknowns are tensors of scores, and sums along their last axis.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bridge.ir.pattern import number
@@ -22,7 +22,7 @@ class RowSum:
 
 @dataclass(frozen=True, slots=True)
 class Kept:
-    """One where `select` takes the scores, and zero where it masks them."""
+    """One where `select` takes a tensor, and zero where it masks it."""
 
     condition: Value
     when: bool
@@ -41,18 +41,23 @@ def is_plain_float(x: Value) -> bool:
     return x.dtype.kind == "float" and x.dtype.bits > 8
 
 
-def atom(unknown: Atom, power: int = 1) -> Polynomial:
-    return {frozenset({(unknown, power)}): 1.0}
+def atom(unknown: Atom, exponent: int = 1) -> Polynomial:
+    return {frozenset({(unknown, exponent)}): 1.0}
 
 
 def constant(value: float) -> Polynomial:
     return {frozenset(): value} if value else {}
 
 
+def term(x: Value) -> Polynomial:
+    known = number(x)
+    return constant(known) if known is not None and math.isfinite(known) else atom(x)
+
+
 def plus(*terms: Polynomial) -> Polynomial:
     total: dict[Monomial, float] = {}
-    for term in terms:
-        for monomial, factor in term.items():
+    for each in terms:
+        for monomial, factor in each.items():
             total[monomial] = total.get(monomial, 0.0) + factor
     return {monomial: factor for monomial, factor in total.items() if factor}
 
@@ -72,10 +77,10 @@ def _join(a: Monomial, b: Monomial) -> Monomial:
     return frozenset((x, 1 if isinstance(x, Kept) else n) for x, n in powers.items() if n)
 
 
-def row_sum(term: Polynomial, length: int) -> Polynomial:
+def row_sum(summed: Polynomial, length: int) -> Polynomial:
     """What is the same along a row moves out of the sum."""
     parts = []
-    for monomial, factor in term.items():
+    for monomial, factor in summed.items():
         varying = frozenset((x, n) for x, n in monomial if not _same_along_rows(x))
         inner = atom(RowSum(varying)) if varying else constant(length)
         parts.append(times({monomial - varying: factor}, inner))
@@ -103,9 +108,8 @@ class Expansion:
     Each has the shape of the scores, or one element for each of their rows.
     """
 
-    def __init__(self, exponential: Value, masks: Iterable[Kept]) -> None:
+    def __init__(self, exponential: Value) -> None:
         self.polynomials = {exponential: atom(exponential)}
-        self._masks = set(masks)
         self._full = shape = exponential.shape
         self._rows, self._column = shape[:-1], (*shape[:-1], 1)
 
@@ -133,7 +137,7 @@ class Expansion:
                 return self._of(first)
             case "pad" if not any(map(any, node.attrs["config"])):
                 return self._of(first)
-            case "select" if shape == self._full:
+            case "select" if shape == self._full and first not in self.polynomials:
                 return self._select(*node.inputs)
             case op if op in _ARITHMETIC and all(self._aligned(x, shape) for x in node.inputs):
                 return self._arithmetic(node, *map(self._of, node.inputs))
@@ -146,16 +150,12 @@ class Expansion:
         return x.dtype.kind != "complex" and (shape != self._rows or x.type.size == 1)
 
     def _of(self, x: Value) -> Polynomial:
-        if x in self.polynomials:
-            return self.polynomials[x]
-        known = number(x)
-        return constant(known) if known is not None and math.isfinite(known) else atom(x)
+        return self.polynomials[x] if x in self.polynomials else term(x)
 
     def _select(self, condition: Value, on_true: Value, on_false: Value) -> Polynomial | None:
         for when, kept, other in ((True, on_true, on_false), (False, on_false, on_true)):
-            mask = Kept(condition, when)
-            if mask in self._masks and number(other) == 0 and self._aligned(kept, self._full):
-                return times(atom(mask), self._of(kept))
+            if number(other) == 0 and self._aligned(kept, self._full):
+                return times(atom(Kept(condition, when)), self._of(kept))
         return None
 
     @staticmethod
@@ -170,14 +170,14 @@ class Expansion:
             case "multiply":
                 return times(x, *others)
             case "divide":
-                inverse = _power(others[0], -1)
+                inverse = power(others[0], -1)
                 return None if inverse is None else times(x, inverse)
             case "integer_pow":
-                return _power(x, node.attrs["exponent"])
+                return power(x, node.attrs["exponent"])
         return x
 
 
-def _power(base: Polynomial, exponent: int) -> Polynomial | None:
+def power(base: Polynomial, exponent: int) -> Polynomial | None:
     """Of a single term."""
     if len(base) != 1 or not exponent:
         return None

@@ -6,22 +6,29 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from bridge.ir.pattern import made_by
+from bridge.ir.pattern import made_by, number
 from bridge.ir.program import Graph, Node, Value
 from bridge.passes.attention.algebra import (
     Expansion,
+    Kept,
     Polynomial,
     RowSum,
     atom,
     constant,
+    is_plain_float,
     plus,
+    power,
     ratio,
     row_sum,
+    term,
     times,
 )
+from bridge.passes.attention.gains import Gain, read_gain
 from bridge.passes.attention.scores import Operand, Product, Scores, free_axes, read_scores
 
 Result = Literal["output", "queries", "keys", "values", "scores"]
+
+_LONGEST_GAIN = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +38,7 @@ class Use:
     node: Node
     result: Result
     factor: float
+    gain: Gain
     values: Operand | None
     cotangent: Operand | None = None
     features_first: bool = False
@@ -80,11 +88,41 @@ def _unshifted(x: Value) -> Value:
     return scores if found and is_peak and found.attrs["with"] == "max" else x
 
 
+def _products(value: Value, depth: int) -> Iterator[tuple[Product, Polynomial]]:
+    """Each way to read it as a `dot` of its own shape, times a single term."""
+    node = value.producer
+    if product := Product.of(value):
+        yield product, constant(1)
+    if node is None or not depth or not is_plain_float(value):
+        return
+    for at, x in enumerate(node.inputs):
+        by = _multiplier(node, at) if x.shape == value.shape else None
+        for product, multiplier in _products(x, depth - 1) if by else ():
+            if by and (both := times(multiplier, by)):
+                yield product, both
+
+
+def _multiplier(node: Node, at: int) -> Polynomial | None:
+    """What the node multiplies this input by, if that is all that it does."""
+    match node.op, at:
+        case "as_type", 0:
+            return constant(1)
+        case "multiply", _:
+            return term(node.inputs[1 - at])
+        case "divide", 0:
+            return power(term(node.inputs[1]), -1)
+        case "select", 1 | 2 if number(node.inputs[3 - at]) == 0:
+            return atom(Kept(node.inputs[0], at == 1))
+    return None
+
+
 class _Search:
     def __init__(self, exponential: Value, scores: Scores) -> None:
         self._exponential, self._scores = exponential, scores
-        self._expansion = Expansion(exponential, scores.selects)
-        self._weights = times(atom(exponential), atom(RowSum(frozenset({(exponential, 1)})), -1))
+        self._expansion = Expansion(exponential)
+        total = RowSum(frozenset({(exponential, 1)}))
+        self._weights = times(atom(exponential), atom(total, -1))
+        self._inverse = times(atom(exponential, -1), atom(total))
 
     def uses(
         self, graph: Graph, readers: dict[Value, list[int]], results: set[Value]
@@ -113,8 +151,8 @@ class _Search:
             if value is self._exponential or value.producer is None:
                 return None
             if gradient := self._gradient(value):
-                factor, product = gradient
-                uses.append(Use(value.producer, "scores", factor, product.right, product.left))
+                factor, gain, made = gradient
+                uses.append(Use(value.producer, "scores", factor, gain, made.right, made.left))
             else:
                 needed.update(value.producer.inputs)
         return uses if any(use.values for use in uses) else None
@@ -138,29 +176,38 @@ class _Search:
         ):
             return None
         other = Operand(x, (*taken[0], *taken[1], *free))
-        if (factor := ratio(known[weights], self._weights)) is not None:
+        if weighing := self._weighing(known[weights]):
             if over_keys:
-                return Use(node, "output", factor, other, None, bool(side))
-            return Use(node, "values", factor, None, other, bool(side))
+                return Use(node, "output", *weighing, other, None, bool(side))
+            return Use(node, "values", *weighing, None, other, bool(side))
         gradient = self._gradient(weights)
         if gradient is None or other != (product.right if over_keys else product.left):
             return None
-        factor, made = gradient
+        factor, gain, made = gradient
         result: Result = "queries" if over_keys else "keys"
-        return Use(node, result, factor, made.right, made.left, bool(side))
+        return Use(node, result, factor, gain, made.right, made.left, bool(side))
 
-    def _gradient(self, value: Value) -> tuple[float, Product] | None:
-        """If `value` is a multiple of the scores' gradient: that, and cotangent times values."""
+    def _weighing(self, found: Polynomial) -> tuple[float, Gain] | None:
+        """If it is the weights times a number and a gain, those two."""
+        if len(found) != 1:
+            return None
+        (rest,) = times(found, self._inverse)
+        factor = ratio(found, times(self._weights, {rest: 1.0}))
+        gain = read_gain(rest, self._exponential.shape)
+        return None if factor is None or gain is None else (factor, gain)
+
+    def _gradient(self, value: Value) -> tuple[float, Gain, Product] | None:
+        """For a multiple of the scores' gradient: that, a gain, and cotangent times values."""
         found, shape = self._expansion.polynomials[value], self._exponential.shape
         for unknown in {x for monomial in found for x, _ in monomial if isinstance(x, Value)}:
-            narrowed = made_by(unknown, "as_type") if unknown.dtype.kind == "float" else None
-            product = Product.of(narrowed.inputs[0] if narrowed else unknown)
-            if product is None or product.batch != self._scores.product.batch:
+            if not value.shape == unknown.shape == shape:
                 continue
-            if value.shape == unknown.shape == shape:
-                factor = ratio(found, self._softmax_gradient(atom(unknown)))
-                if factor is not None:
-                    return factor, product
+            factor = ratio(found, self._softmax_gradient(atom(unknown)))
+            for product, multiplier in _products(unknown, _LONGEST_GAIN) if factor else ():
+                ((rest, scale),) = multiplier.items()
+                gain = read_gain(rest, shape)
+                if factor and gain and product.batch == self._scores.product.batch:
+                    return factor * scale, gain, product
         return None
 
     def _softmax_gradient(self, cotangent: Polynomial) -> Polynomial:

@@ -133,6 +133,17 @@ defmodule NxBridge.OperationsTest do
     assert_agrees(Nx.divide(Nx.backend_copy(x, NxBridge.Backend), 49), Nx.divide(x, 49), 0)
   end
 
+  test "a whole quotient stays whole when it is rounded, under jit too" do
+    x = Nx.iota({200, 1}, type: :f32) |> Nx.subtract(100) |> Nx.multiply(Nx.tensor([41, 47, 49]))
+
+    fun = fn x, y ->
+      quotient = Nx.divide(x, Nx.abs(y))
+      {Nx.floor(quotient), Nx.ceil(quotient), Nx.as_type(quotient, :s32)}
+    end
+
+    assert_compiles_alike(fun, [x, Nx.f32([41, 47, 49])])
+  end
+
   test "a large u64 stays large beside a signed type" do
     args = [Nx.tensor([0, 2 ** 63 + 1], type: :u64), Nx.tensor(7)]
     assert_compiles_alike(&{Nx.min(&1, &2), Nx.clip(&1, 1, &2)}, args)

@@ -75,6 +75,70 @@ defmodule NxBridge.Passes.AttentionTest do
     end
   end
 
+  defp uniform(weights, keep, opts \\ []) do
+    key = Nx.Random.key(Nx.as_type(Nx.sum(keep), :s64))
+    opts = Keyword.merge([shape: Nx.shape(weights), type: Nx.type(weights)], opts)
+    Nx.Random.uniform_split(key, 0, 1, opts)
+  end
+
+  defp thinned(:dropout, w, keep),
+    do: Nx.select(Nx.less(uniform(w, keep), 0.7), Nx.divide(w, 0.7), 0.0)
+
+  defp thinned(:multiplied_dropout, w, keep),
+    do: w |> Nx.multiply(Nx.greater(uniform(w, keep, type: :bf16), 0.25)) |> Nx.divide(0.75)
+
+  defp thinned(:inverted_dropout, w, keep),
+    do: Nx.select(Nx.less_equal(uniform(w, keep, type: :f16), 0.25), 0.0, w)
+
+  defp thinned(:head_mask, w, keep),
+    do: Nx.multiply(w, Nx.add(Nx.iota({2, 1, 1}), Nx.mean(keep)))
+
+  defp thinned(:both, w, keep), do: thinned(:dropout, thinned(:head_mask, w, keep), keep)
+
+  defp thinned(:shared_noise, w, keep),
+    do: Nx.multiply(w, Nx.less(uniform(w, keep, shape: Tuple.delete_at(w.shape, 0)), 0.7))
+
+  defp thinned(:by_weight, w, _keep), do: Nx.select(Nx.greater(w, 0.1), w, 0.0)
+  defp thinned(:by_key, w, keep), do: Nx.multiply(w, keep)
+
+  defp thinning(how, kind) do
+    trained(fn x, keep ->
+      weights = kind |> masked(scores(x.q, x.k), Map.put(x, :keep, keep)) |> softmax()
+      weigh(thinned(how, weights, keep), x.v)
+    end)
+  end
+
+  for {how, kind} <- [
+        dropout: :padded,
+        multiplied_dropout: :window,
+        inverted_dropout: :bias,
+        head_mask: :causal,
+        both: :padded
+      ] do
+    test "with #{how} after the softmax, it and its gradients are the evaluator's" do
+      fun = thinning(unquote(how), unquote(kind))
+      assert %{attention: 1, attention_gradient: 1} = against_evaluator(fun, inputs(7, 9))
+    end
+  end
+
+  for opts <- [[], [mesh: [data: 2], input_shardings: [%{0 => :data}, %{0 => :data}]]] do
+    test "with #{inspect(opts)}, ragged blocks drop the weights that Nx drops" do
+      fun = thinning(:dropout, :padded)
+      assert %{attention: 1} = against_plain(fun, inputs(610, 1100), unquote(Macro.escape(opts)))
+    end
+  end
+
+  test "dropout of an odd number of weights is the evaluator's" do
+    [x, keep] = inputs(5, 9)
+    x = Map.new(x, fn {name, tensor} -> {name, tensor[[0..0, 0..0]]} end)
+    assert %{attention: 1} = against_evaluator(thinning(:dropout, :none), [x, keep])
+  end
+
+  test "any other change to the weights leaves them whole" do
+    for how <- [:shared_noise, :by_weight, :by_key],
+        do: refute(against_evaluator(thinning(how, :none), inputs(4, 6))[:attention])
+  end
+
   test "in f64, and with queries that share keys along an axis of their own" do
     fun =
       trained(fn x, _keep ->
@@ -99,14 +163,15 @@ defmodule NxBridge.Passes.AttentionTest do
   end
 
   test "memory grows with the sequence, not with its square, in training too" do
-    [short, long] =
-      for length <- [2048, 8192] do
-        x = Map.new([:q, :k, :v], &{&1, Nx.template({1, 2, length, 8}, :f32)})
-        keep = Nx.template({1, 1, 1, length}, :u8)
-        NxBridge.explain(trained(&attend(:padded, &1, &2)), [x, keep]).memory.temporaries
-      end
+    for fun <- [trained(&attend(:padded, &1, &2)), thinning(:both, :padded)] do
+      [short, long] =
+        for length <- [2048, 8192] do
+          x = Map.new([:q, :k, :v], &{&1, Nx.template({1, 2, length, 8}, :f32)})
+          NxBridge.explain(fun, [x, Nx.template({1, 1, 1, length}, :u8)]).memory.temporaries
+        end
 
-    assert long < 5 * short
+      assert long < 5 * short
+    end
   end
 
   test "on a mesh it stays split by batch and by head" do

@@ -1,49 +1,61 @@
 """Attention in blocks, for any platform: memory is linear in the sequence, and masked keys skipped.
 
-A kernel of ours or of cuDNN takes its place where one fits. Inside, heads are two axes: those of
-the keys, and the queries that share each.
+Inside, heads are two axes: those of the keys, and the queries that share each.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bridge import kernels
 from bridge.ir.attention import KEYS, QUERIES, is_one_block, skip_threshold
-from bridge.ir.pattern import match, number, op
+from bridge.ir.pattern import number
 from bridge.ir.program import Node
-from bridge.kernels.attention import call
-from bridge.kernels.attention.plan import MOST_FEATURES, WIDENED
-from bridge.kernels.views import Operand, View, copied
-from bridge.lower import cudnn
-from bridge.lower.casting import as_bits, convert, truth
-from bridge.lower.partitioner import partitioned
-from bridge.lower.table import Array, Context, rule
+from bridge.lower.casting import convert, truth
+from bridge.lower.randomness import bits_of_block
+from bridge.lower.table import Array, Context
+from bridge.target import Quirk
 
 _ROWS, _COLUMNS = 3, 4
 
-_SWAPPED = op("transpose", attrs={"axes": (0, 2, 1, 3)})
+LARGE_BLOCK = 1 << 25
+"""The scores of a block on an accelerator, over all heads. Smaller ones would leave it idle."""
+
+
+def _block_size(context: Context, node: Node) -> tuple[int, int]:
+    """How many queries and keys."""
+    (batch, heads, queries, features), (_, groups, keys, _) = (x.shape for x in node.inputs[:2])
+    if is_one_block(node):
+        return queries, keys
+    if not context.target.has(Quirk.BLOCKING_LAUNCHES):
+        return min(queries, QUERIES), min(keys, KEYS)
+    # Skipping keys takes a loop whose every step waits for the host, so they are cut last.
+    pairs = max(LARGE_BLOCK // (batch * heads), QUERIES * KEYS)
+    worth_skipping = LARGE_BLOCK // max(batch * groups * features, 1)
+    columns = _evenly(keys, max(KEYS, min(pairs // min(queries, QUERIES), worth_skipping)))
+    return _evenly(queries, pairs // columns), columns
+
+
+def _evenly(length: int, most: int) -> int:
+    """The size of equal blocks that hardly overlap, in the multiples that matrix units take."""
+    return min(length, 8 * math.ceil(length / math.ceil(length / most) / 8))
 
 
 class _Attention:
     """One node's operands, cut into blocks on demand."""
 
-    def __init__(self, context: Context, node: Node, *args: Array) -> None:
-        self._node, self._precision = node, context.precision
+    def __init__(self, context: Context, node: Node, args: Sequence[Array], key: Sequence[Array]):
+        self._node, self._precision, self._key = node, context.precision, key
         self.dtype = node.type.dtype.storage
         self._groups = args[1].shape[1]
         self.q, self.k, self.v, self._first, self._end, self._keep, self._bias = map(
             self.split, args
         )
         self.queries, self.keys = self.q.shape[_ROWS], self.k.shape[_ROWS]
-        whole = is_one_block(node)
-        self.rows = self.queries if whole else min(self.queries, QUERIES)
-        self.columns = self.keys if whole else min(self.keys, KEYS)
+        self.rows, self.columns = _block_size(context, node)
         self.row_blocks = -(-self.queries // self.rows)
         self.blocks = -(-self.keys // self.columns)
         self.threshold = skip_threshold(node.attrs) if self._is_banded() else None
@@ -88,6 +100,16 @@ class _Attention:
             # The last block overlaps the one before.
             scores = jnp.where(positions >= j * self.columns, scores, -np.inf)
         return scores, visible
+
+    def dropping(self, i: Any, j: Any) -> Callable[[Array], Array]:
+        """A function that zeroes the elements of block (i, j) that dropout does."""
+        if not self._key:
+            return lambda x: x
+        heads, (shift, low, span) = self.q.shape[:_ROWS], map(np.uint32, self._node.attrs["draw"])
+        starts = 0, 0, 0, _start(i, self.rows, self.queries), _start(j, self.columns, self.keys)
+        shapes = (*heads, self.queries, self.keys), (*heads, self.rows, self.columns)
+        kept = (bits_of_block(self._key, *shapes, starts) << shift) - low < span
+        return lambda x: jnp.where(kept, x, 0)
 
     def visible_blocks(self, i: Any) -> tuple[Any, Any]:
         """The first block of keys that a block of queries may see, and how many."""
@@ -134,55 +156,13 @@ def _finite(peak: Array) -> Array:
     return jnp.where(peak == -np.inf, 0, peak)
 
 
-def _has_kernel(context: Context, node: Node) -> bool:
-    """The partitioner cannot split a kernel, and would gather its operands."""
-    features = (x.shape[3] for x in node.inputs[1:3])
-    return (
-        kernels.run_on(context.target)
-        and not partitioned(context)
-        and node.type.dtype.name == "f32"
-        and len(node.outputs) == 3
-        and all(0 < size <= MOST_FEATURES for size in features)
-    )
+def forward(
+    context: Context, node: Node, args: Sequence[Array], key: Sequence[Array]
+) -> list[Array]:
+    return _joined(node, _attend(_Attention(context, node, args, key)))
 
 
-def _for_kernel(position: int, x: Operand) -> Operand:
-    dtype = np.dtype({3: np.int32, 4: np.int32, 5: np.uint8}.get(position, np.float32))
-    return x if x.dtype == dtype else convert(copied(x), dtype)
-
-
-def _as_stored(x: Operand) -> Operand:
-    return replace(x, arrays=tuple(map(as_bits, x.arrays))) if isinstance(x, View) else as_bits(x)
-
-
-def _forward_kernel(node: Node, *operands: Operand) -> list[Array]:
-    swapped = [at for at, x in enumerate(node.inputs[:3]) if match(_SWAPPED, x) is not None]
-    is_bf16 = all(x.dtype.name == "bf16" and x.shape[3] % WIDENED == 0 for x in node.inputs[1:3])
-    given = [
-        _as_stored(x) if is_bf16 and at in (1, 2) else _for_kernel(at, x)
-        for at, x in enumerate(operands)
-    ]
-    return call.attention(node.attrs, *given, swapped=swapped)
-
-
-@rule("attention", "attention_grad", masks=True)
-def _attention(context: Context, node: Node, *operands: Operand) -> list[Array]:
-    is_forward = node.op == "attention"
-    if _has_kernel(context, node) and is_forward:
-        return _forward_kernel(node, *operands)
-    if _has_kernel(context, node):
-        given = (copied(_for_kernel(at, x)) for at, x in enumerate(operands))
-        return call.attention_grad(node.attrs, *given)
-    args = tuple(map(copied, operands))
-    blocked = partial(_forward if is_forward else _backward, context, node, *args)
-    return (
-        blocked() if partitioned(context) else cudnn.where_it_applies(context, node, args, blocked)
-    )
-
-
-def _forward(context: Context, node: Node, *args: Array) -> list[Array]:
-    a = _Attention(context, node, *args)
-
+def _attend(a: _Attention) -> list[Array]:
     def empty(rows: int) -> list[Array]:
         """The output before it is divided, the highest score, and the sum of exponentials."""
         starts = (a.v.shape[-1], 0), (1, -np.inf), (1, 0)
@@ -196,7 +176,8 @@ def _forward(context: Context, node: Node, *args: Array) -> list[Array]:
             scores, _ = a.scores(i, j)
             peak = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
             weights, values = jnp.exp(scores - _finite(peak)), a.of_keys(a.v, j)
-            more = a.product("bgrqk,bgkd->bgrqd", convert(weights, values.dtype), values)
+            kept = convert(a.dropping(i, j)(weights), values.dtype)
+            more = a.product("bgrqk,bgkd->bgrqd", kept, values)
             added = weights.sum(axis=-1, keepdims=True)
             if a.blocks == 1:
                 return [more, peak, added]
@@ -210,12 +191,21 @@ def _forward(context: Context, node: Node, *args: Array) -> list[Array]:
         parts = output / total, peak, total
         return [_put(x, part, {_ROWS: i}) for x, part in zip(results, parts, strict=True)]
 
-    return _joined(node, _repeat(0, a.row_blocks, row_block, empty(a.queries)))
+    return list(_repeat(0, a.row_blocks, row_block, empty(a.queries)))
 
 
-def _backward(context: Context, node: Node, *args: Array) -> list[Array]:
-    a = _Attention(context, node, *args[:7])
+def backward(
+    context: Context, node: Node, args: Sequence[Array], key: Sequence[Array], *, has_sums: bool
+) -> list[Array]:
+    """Unless the forward pass gave its peaks and totals, it is run again."""
+    if context.target.has(Quirk.BLOCKING_LAUNCHES) and not is_one_block(node):
+        # XLA would otherwise keep a large block's weights from the forward pass, in every layer.
+        q, cotangent, key = lax.optimization_barrier((args[0], args[-1], key))
+        args = q, *args[1:-1], cotangent
+    a = _Attention(context, node, args[:7], key)
     outputs, peaks, totals, cotangents = map(a.split, args[7:])
+    if not has_sums:
+        outputs, peaks, totals = _attend(a)
     means = jnp.sum(outputs * convert(cotangents, a.dtype), axis=-1, keepdims=True)
 
     def row_block(i: Any, gradients: list[Array]) -> list[Array]:
@@ -232,13 +222,14 @@ def _backward(context: Context, node: Node, *args: Array) -> list[Array]:
             k, v = a.of_keys(a.k, j), a.of_keys(a.v, j)
             scores, visible = a.scores(i, j)
             weights = jnp.exp(scores - _finite(peak)) * share
-            d = weights * (a.product("bgrqd,bgkd->bgrqk", cotangent, v) - mean)
+            drop = a.dropping(i, j)
+            d = weights * (drop(a.product("bgrqd,bgkd->bgrqk", cotangent, v)) - mean)
             if not node.attrs["masked_scores"]:
                 d = jnp.where(visible, d, 0)
             for index, x in enumerate(whole):
                 before = _block(a.of_rows(x, i), _COLUMNS, j, a.columns)
                 whole[index] = _put(x, before + d, {_ROWS: i, _COLUMNS: j})
-            d, weights = convert(d, k.dtype), convert(weights, cotangent.dtype)
+            d, weights = convert(d, k.dtype), convert(drop(weights), cotangent.dtype)
             return [
                 _add(dq, a.product("bgrqk,bgkd->bgrqd", d, k), i),
                 _add(dk, a.product("bgrqk,bgrqd->bgrkd", d, q), j),
