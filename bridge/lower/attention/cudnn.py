@@ -33,7 +33,7 @@ Kind = Literal["full", "causal", "masked", "biased"]
 MOST_PAIRS = 1 << 27
 """Of such a tensor. Past that, attention runs in blocks, so that memory stays linear."""
 
-WORTH_ASKING = 1 << 28
+WORTH_ASKING = 1 << 26
 """With so many scores, it pays to wait for the device to say whether anything is padded."""
 
 _MOST_FEATURES = 128
