@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 from worker import Failure, Worker
 
 ROUND_SECONDS = 0.2
+WARM_UP_CALLS = 8
 SIDE_SECONDS = 3.0
 """About how long a side is timed for, unless the rounds are given."""
 
@@ -127,10 +128,11 @@ class Bench:
         quickest = min((m.first for side, m in measures.items() if side != OURS), default=0)
         bar = np.inf if self.options.gpu else max(1.2 * quickest, LONG_SECONDS)
         racing = {side: m for side, m in measures.items() if side == OURS or m.first <= bar}
-        if self.options.gpu:
-            # torch.compile records its CUDA graphs in the calls after the first.
+        # In the calls after the first, torch.compile records CUDA graphs and we pack weights.
+        is_short = measures[OURS].first < LONG_SECONDS and self.workers[OURS].time() < ROUND_SECONDS
+        if self.options.gpu or is_short:
             for worker in self.workers.values():
-                worker.time(3)
+                worker.time(WARM_UP_CALLS)
         rounds, done = self.options.rounds or 1, 0
         while done < rounds:
             for side, measure in racing.items():

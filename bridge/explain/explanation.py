@@ -79,7 +79,7 @@ def explain(
     names = result_names or [f"result {i + 1}" for i in range(len(program.body.results))]
     labelled, origins = tagged(program, names) if program.mesh else (program, [])
     stages, mesh = compile_stages(platform, labelled, device), program.mesh
-    specs = stages.prepared.program.input_specs
+    specs = stages.prepared.program.input_specs[: len(program.body.params)]
     arguments = _tensors(mesh, program.argument_names(), program.body.params, specs)
     names = result_names or [f"result {i + 1}" for i in range(len(program.body.results))]
     results = _tensors(mesh, names, program.body.results, stages.output_specs)

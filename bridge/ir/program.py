@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import filterfalse
-from typing import Final
+from typing import Final, NamedTuple
 
 from bridge.ir.attributes import NO_ATTRS, Attrs
 from bridge.ir.planning import Forecast, Planning
@@ -105,6 +105,14 @@ class Graph:
         return tuple(filterfalse(own.__contains__, dict.fromkeys((*read, *self.results))))
 
 
+class Packable(NamedTuple):
+    """An argument that only the CPU's kernels read, as the weights for so many vectors."""
+
+    position: int
+    transposed: bool
+    vectors: int
+
+
 @dataclass(frozen=True, slots=True)
 class Program:
     """What is compiled, and what a program file holds.
@@ -138,6 +146,9 @@ class Program:
 
     forecast: Forecast | None = None
     """Left by that pass, which has then also chosen what to compute again."""
+
+    packable: tuple[Packable, ...] = ()
+    """Left by `passes.packing`. If there are any, the last argument says how they come."""
 
     def argument_names(self) -> list[str]:
         """What messages call each argument."""

@@ -14,13 +14,13 @@ from bridge.lower import uneven
 from bridge.lower.loop import as_function
 from bridge.lower.regions import partition_spec
 from bridge.lower.table import Array, Destination
-from bridge.passes.pipeline import OUTERMOST, run_passes
+from bridge.passes.pipeline import OUTERMOST, Pass, run_passes
 from bridge.target import Quirk, Target
 
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """`function` takes arguments like `arguments`: the program's, then a token if it has hooks."""
+    """`function` takes arguments like `arguments`: the program's, then any that passes added."""
 
     function: jax.stages.Wrapped
     arguments: tuple[jax.ShapeDtypeStruct | Array, ...]
@@ -39,12 +39,13 @@ def prepare(
     device: jax.sharding.Sharding | None = None,
     witness: bool = False,
     padded: bool = True,
+    passes: Sequence[Pass] = OUTERMOST,
 ) -> Prepared:
     """`device` places a program without a mesh. `witness` adds a last, scalar result.
 
     Unless `padded`, an argument or a result is whole along an axis that it would split unevenly.
     """
-    program, rewrites = run_passes(program, destination.target, OUTERMOST)
+    program, rewrites = run_passes(program, destination.target, passes)
     mesh = destination.mesh(program.mesh) if program.mesh else None
 
     def sharding(spec: Spec | None) -> jax.sharding.Sharding | None:

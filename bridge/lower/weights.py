@@ -102,11 +102,11 @@ def _weight_product(context: Context, node: Node, *arrays: Array) -> Array:
 
 @rule("conv_layer")
 def _conv_layer(context: Context, node: Node, *arrays: Array) -> Array:
-    (x, weights), layer = _layer(node, arrays)
+    (x, weights, *is_packed), layer = _layer(node, arrays)
     strides, padding = node.attrs["strides"], node.attrs["padding"]
     if x.ndim == 3:
         # A sequence is an image of one row.
         x, weights, strides, padding = x[:, None], weights[None], (1, *strides), ((0, 0), *padding)
     exact = context.precision is not lax.Precision.DEFAULT
-    result = convolution(x, weights, layer, strides=strides, padding=padding, exact=exact)
-    return result.reshape(node.type.shape)
+    options = {"strides": strides, "padding": padding, "exact": exact}
+    return convolution(x, weights, layer, *is_packed, **options).reshape(node.type.shape)

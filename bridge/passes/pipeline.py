@@ -32,6 +32,7 @@ from bridge.passes.dead_ports import drop_dead_ports
 from bridge.passes.layouts import plan_layouts
 from bridge.passes.microbatches import accumulate
 from bridge.passes.open_regions import open_regions
+from bridge.passes.packing import mark_packable
 from bridge.passes.partial_sums import sums_over_devices
 from bridge.passes.recompute import recompute
 from bridge.passes.residuals import save_residuals
@@ -103,6 +104,9 @@ PASSES: tuple[Pass, ...] = (
 
 OUTERMOST = (*PASSES, Pass("addresses", list_addresses))
 """For a program whose parameters are an executable's arguments, as a called module's are not."""
+
+FOR_RUNTIME = (*PASSES, Pass("packing", mark_packable), OUTERMOST[-1])
+"""For one that our runtime calls, which may give it an argument more."""
 
 
 def run_passes(

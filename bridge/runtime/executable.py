@@ -20,6 +20,7 @@ from bridge.ir.types import TensorType
 from bridge.kernels import library
 from bridge.lower.prepare import Prepared, prepare
 from bridge.lower.uneven import stored
+from bridge.passes.pipeline import FOR_RUNTIME
 from bridge.passes.uneven import keep_uneven_results
 from bridge.runtime import allocator, callbacks, compile_count
 from bridge.runtime.compile_cache import Entry
@@ -28,6 +29,7 @@ from bridge.runtime.group import turns
 from bridge.runtime.hardware import for_devices
 from bridge.runtime.launcher import Launcher
 from bridge.runtime.memory_limit import Attempt, within_limit
+from bridge.runtime.packed_weights import with_packed_weights
 from bridge.runtime.platform import Platform
 from bridge.target import Quirk, Target
 
@@ -112,8 +114,9 @@ def compile_program(platform: Platform, program: Program, device: int = 0) -> Ex
     elsewhere = not several and devices[0].process_index != jax.process_index()
     tune_threads(platform)
     result_bytes = _result_bytes(program, stages.output_specs)
+    call = with_packed_weights(stages.compiled, stages.prepared.program)
     return Executable(
-        call=_idle(stages.compiled) if elsewhere else stages.compiled,
+        call=_idle(stages.compiled) if elsewhere else call,
         input_types=tuple(value.type for value in program.body.params),
         input_shardings=tuple(argument.sharding for argument in stages.prepared.arguments),
         output_specs=stages.output_specs,
@@ -218,7 +221,8 @@ def _compile_stages(
     started, cache = time.monotonic(), platform.disk_cache
     destination = replace(platform.destination, target=target or platform.target)
     try:
-        prepared = prepare(for_devices(program, platform), destination, placement, witness)
+        placed = for_devices(program, platform)
+        prepared = prepare(placed, destination, placement, witness, passes=FOR_RUNTIME)
         text = program_text(prepared.program) if program.memory_limit else ""
         text += repr((prepared.program.input_specs, prepared.program.output_specs)) if text else ""
         if text in known:

@@ -89,7 +89,7 @@ class Settings:
 
 
 def is_tuned() -> bool:
-    """NX_BRIDGE_TUNING=off turns off spin-waiting, `SCHED_BATCH` and the allocator's settings."""
+    """NX_BRIDGE_TUNING=off turns off spin-waiting, `SCHED_BATCH`, packed copies and the like."""
     return os.environ.get("NX_BRIDGE_TUNING", "").lower() not in ("off", "0", "false")
 
 

@@ -10,7 +10,7 @@ from scipy import special
 
 from bridge.kernels import library, machine
 from bridge.kernels.products import plan
-from bridge.kernels.products.call import Layer, product
+from bridge.kernels.products.call import Layer, pack, packing_for, product
 from bridge.kernels.products.plan import FORMATS, KERNELS
 from bridge.runtime.disk_cache import DiskCache
 from tests.kernels.formats import rename_kernels, weights
@@ -54,6 +54,23 @@ def test_a_kernel_agrees_with_numpy_on_ragged_sizes(name):
     )
 
 
+def check_packed(transposed):
+    random = np.random.default_rng(0)
+    for vectors, summed, made in [(4, 1, 32), (17, 701, 1568), (40, 1549, 96), (200, 801, 352)]:
+        x = random.standard_normal((vectors, summed), np.float32)
+        w = random.standard_normal((made, summed) if transposed else (summed, made), np.float32)
+        pack(w, packing_for(w.shape, transposed, vectors), packed := np.empty_like(w))
+        multiply = jax.jit(partial(product, FORMATS["f32"], transposed, w.shape))
+        result, wanted = multiply(x, packed, np.uint8(1)), x @ (w.T if transposed else w)
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
+        np.testing.assert_array_equal(result, multiply(x, w, np.uint8(0)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_that_come_packed_give_the_same_bits(transposed):
+    check_packed(transposed)
+
+
 @pytest.mark.parametrize("vectors", [1, 5])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_infinity_or_a_nan_reaches_only_its_own_results(vectors, transposed):
@@ -85,6 +102,7 @@ def test_the_kernels_of_another_register_width_and_many_cores(transposed, monkey
     rename_kernels(monkeypatch, "other_width_")
     monkeypatch.setattr(library._settings, "cache", None)
     check(FORMATS["scaled_s8"], transposed, STREAMED[-2:] + PACKED[1:4])
+    check_packed(transposed)
 
 
 @pytest.mark.parametrize("blocking", plan.BLOCKINGS.values())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import lax
+from numpy.typing import NDArray
 
 from bridge.kernels import library
 from bridge.kernels.products import plan
@@ -42,6 +43,33 @@ class Layer(NamedTuple):
 _BARE = Layer()
 
 
+class Packing(NamedTuple):
+    """How a kernel reads packed weights: in blocks of rows, and each of those in panels."""
+
+    transposed: bool
+    depth: int
+    width: int
+
+
+def packing_for(shape: tuple[int, ...], transposed: bool, vectors: int) -> Packing:
+    """For f32 weights of a product or a convolution."""
+    from bridge.kernels import machine
+
+    kernel = Kernel(FORMATS["f32"], transposed, Method.PACKED)
+    sizes = plan.plan(kernel, vectors, math.prod(shape[:-1]), shape[-1], _blocking())
+    return Packing(transposed, sizes.depth, 2 * machine.lanes())
+
+
+def pack(weights: NDArray[np.float32], packing: Packing, out: NDArray[np.float32]) -> None:
+    """Fills `out`, which has as many elements."""
+    matrix = weights.T if packing.transposed else weights.reshape(-1, weights.shape[-1])
+    for top in range(0, len(matrix), packing.depth):
+        block = matrix[top : top + packing.depth]
+        panels = block.reshape(len(block), -1, packing.width).swapaxes(0, 1)
+        start = top * matrix.shape[1]
+        out.reshape(-1)[start : start + block.size].reshape(panels.shape)[...] = panels
+
+
 def product(
     format_: Format,
     transposed: bool,
@@ -50,7 +78,10 @@ def product(
     *stored: Operand,
     layer: Layer = _BARE,
 ) -> jax.Array:
-    """`x @ w` or `x @ w.T`, for an f32 `x` and a matrix `w` of this shape that is `stored` so."""
+    """`x @ w` or `x @ w.T`, for an f32 `x` and a matrix `w` of this shape that is `stored` so.
+
+    After f32 weights may come a u8, which says whether `pack` has been applied to them.
+    """
     (*leading, summed), made = x.shape, shape[0 if transposed else 1]
     vectors = math.prod(leading)
     kernel = Kernel(format_, transposed, plan.method_for(vectors))
@@ -65,7 +96,7 @@ def convolution(
     x: jax.Array,
     weights: jax.Array,
     layer: Layer,
-    *,
+    *is_packed: jax.Array,
     strides: tuple[int, int],
     padding: tuple[tuple[int, int], ...],
     exact: bool = False,
@@ -86,8 +117,8 @@ def convolution(
     edges = padding[0][0], padding[1][0] * read
     is_matrix = (*window, *strides) == (1, 1, 1, 1) and not any(map(any, padding))
     windows = Windows(sizes[0], sizes[1], *steps, *edges, window[1] * read, is_matrix)
-    shape = math.prod(window) * read, made
-    return _call(kernel, shape, x, [weights], layer, (batch, *sizes, made), windows, tiles)
+    shape, stored = (math.prod(window) * read, made), (weights, *is_packed)
+    return _call(kernel, shape, x, stored, layer, (batch, *sizes, made), windows, tiles)
 
 
 def _blocking() -> plan.Blocking:

@@ -1,14 +1,14 @@
 """Products with many vectors. A task has a block of them, and a span of the result's columns.
 
-A block of `w` is widened into panels, each as wide as a tile, and stays in the second-level cache.
-A tile's vectors stay in the first, as a copy if they are windows. The next of both are prefetched
-meanwhile.
+A block of `w` is widened into panels, each as wide as a tile, unless `w` comes packed so, and stays
+in the second-level cache. A tile's vectors stay in the first, as a copy if they are windows. The
+next of both are prefetched meanwhile.
 """
 
 from functools import partial
 
 from bridge.kernels import successors
-from bridge.kernels.code import F32, LINE, Code, Int, Raw, Variable, vector
+from bridge.kernels.code import F32, I1, I8, LINE, Code, Int, Raw, Variable, vector
 from bridge.kernels.names import PREFIX
 from bridge.kernels.products import finish
 from bridge.kernels.products.operands import Operands, Read
@@ -59,7 +59,8 @@ class _Task:
         # For a few vectors, copying floats would cost more than reading them where they are.
         is_plain = kernel.format.bits == 32 and not kernel.transposed
         few = code.select((sizes.columns % GROUP).equals(0), FEWEST_VECTORS if is_plain else 0, 0)
-        self._packs = sizes.vectors > few
+        self._is_packed = self._comes_packed()
+        self._packs = code.builder.and_(sizes.vectors > few, code.builder.not_(self._is_packed))
         self._copies = operands.windows.is_matrix.equals(0)
 
         part, index = index % sizes.parts, index // sizes.parts
@@ -102,13 +103,27 @@ class _Task:
                     row, (bottom - row).at_most(product.height), summed, columns, weights
                 )
 
+    def _comes_packed(self) -> Raw:
+        """f32 has no scales. In their place is a flag, or else the weights again."""
+        code, operands = self.code, self._operands
+        if operands.format.bits < 32:
+            return I1(0)
+        is_set = code.builder.icmp_unsigned("!=", code.load(operands.scales, I8), I8(0))
+        return code.builder.and_(
+            is_set, code.builder.not_(operands.scales.equals(operands.weights))
+        )
+
     def _stored(self, summed: _Range, made: _Range) -> Rows:
         """Where a block of `w` is."""
         operands = self._operands
         rows, columns = (made, summed) if self._transposed else (summed, made)
         length = (columns[1] - columns[0]).over(GROUP) * operands.group_bytes
         start = operands.at(rows[0], columns[0] // GROUP)
-        return Rows(start, rows[1] - rows[0], length, operands.stride)
+        stored = start, rows[1] - rows[0], length, operands.stride
+        column = (summed[1] - summed[0]) * 4
+        start = operands.weights + summed[0] * operands.out_stride + made[0] * column
+        packed = start, made[1] - made[0], column, column
+        return Rows(*map(partial(self.code.select, self._is_packed), packed, stored))
 
     def _stream(self, rows: Rows, panels: Int, steps: Int) -> tuple[Stream, Int]:
         """Prefetches a block during so many panels' products, or the fewer that it adds.
@@ -142,7 +157,9 @@ class _Task:
         following = Rows(later.get(), count, (end - k) * 4 * moving, windows.x_stride * 4 * moving)
         vectors, _ = self._stream(following, panels, (end - k).over(_PERIODS[1]))
         packed = self._packed, self._row_bytes, self._panel_bytes
-        in_place = operands.at(k, left // GROUP), operands.stride, self._row_bytes
+        block, row = self._stored(summed, columns).start, self._row_bytes
+        forms = (block, row, (end - k) * row), (block, operands.stride, row)
+        in_place = map(partial(code.select, self._is_packed), *forms)
         start, stride, panel = map(partial(code.select, self._packs), packed, in_place)
         is_whole = code.builder.and_(end.equals(operands.summed), operands.sizes.parts.equals(1))
         joins = code.builder.and_(is_whole, operands.finish.joins > 0)

@@ -6,7 +6,7 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
 
   @moduletag :bumblebee
   @compile {:no_warn_undefined, [Axon, Axon.ModelState, Bumblebee, Bumblebee.Text.Generation]}
-  @compile {:no_warn_undefined, Axon.Quantization}
+  @compile {:no_warn_undefined, [Axon.Activations, Axon.Quantization]}
 
   @ids Nx.s32([[0, 0, 5, 9, 3, 7], [4, 8, 1, 2, 6, 5]])
   @inputs %{"input_ids" => @ids, "attention_mask" => Nx.min(@ids, 1)}
@@ -29,11 +29,12 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
     {spec, model, predict, params}
   end
 
-  defp generating({spec, model, _predict, params}) do
+  defp generating({spec, model, _predict, params}, inputs \\ @inputs, opts \\ []) do
     options = [max_new_tokens: 5, pad_token_id: 0, decoder_start_token_id: 1]
     config = Bumblebee.configure(Bumblebee.Text.GenerationConfig, options)
     generate = Bumblebee.Text.Generation.build_generate(model, spec, config)
-    against_plain(generate, [params, Map.put(@inputs, "seed", Nx.s64([0, 0]))])
+    seed = Nx.broadcast(Nx.s64(0), {Nx.axis_size(inputs["input_ids"], 0)})
+    against_plain(generate, [params, Map.put(inputs, "seed", seed)], opts)
   end
 
   defp llama(blocks \\ 1) do
@@ -103,6 +104,68 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
     # One product for the gradient of each of a layer's seven matrices.
     assert %{attention: 1, attention_gradient: 1, swapped_product: 7} =
              against_plain(fun, [params, @inputs])
+  end
+
+  test "a Llama's training step spares zeros and repeats cheap values, if it is large" do
+    options = [architecture: :for_causal_language_modeling, vocab_size: 512, hidden_size: 16]
+    options = [num_blocks: 3, num_attention_heads: 2, intermediate_size: 2048] ++ options
+    {_spec, _model, predict, params} = built(Bumblebee.configure(Bumblebee.Text.Llama, options))
+
+    fun = fn params, ids ->
+      Nx.Defn.grad(params.data, fn data ->
+        logits = predict.(%{params | data: data}, %{"input_ids" => ids}).logits
+        scores = Axon.Activations.log_softmax(logits[[.., 0..-2//1]])
+        Nx.mean(Nx.take_along_axis(scores, Nx.new_axis(ids[[.., 1..-1//1]], -1), axis: -1))
+      end)
+    end
+
+    params = NxBridge.jit_apply(&shrunk/1, [params])
+    assert %{sparse_gradient: _, recomputed: _} = against_plain(fun, [params, Nx.iota({4, 128})])
+    small = against_plain(fun, [params, @ids])
+    assert Map.take(small, [:sparse_gradient, :recomputed]) == %{}
+  end
+
+  test "where there is no kernel, a quantized Llama dequantizes inside its loop" do
+    quantized = put_elem(llama(), 3, NxBridge.quantize(elem(llama(), 3)))
+    many = %{"input_ids" => Nx.tile(@ids, [33, 1])}
+    assert %{dequantized_in_place: 8} = generating(quantized, many, mesh: [data: 2])
+  end
+
+  test "BERT keeps its attention in blocks under dropout and a head mask" do
+    options = [num_blocks: 1, num_attention_heads: 2, max_positions: 8]
+    {_spec, model, _predict, params} = model(Bumblebee.Text.Bert, :base, options)
+    {init, predict} = Axon.build(model, mode: :train)
+    inputs = Map.put(@inputs, "attention_head_mask", Nx.f32([[0.5, 2.0]]))
+    floats = Map.reject(params.data, fn {name, _} -> name =~ "dropout" end)
+
+    params =
+      Axon.ModelState.update(NxBridge.jit_apply(init, [inputs, Axon.ModelState.empty()]), floats)
+
+    fun = fn params, inputs ->
+      output = &predict.(Axon.ModelState.update(params, &1), inputs).prediction.hidden_state
+
+      Nx.Defn.value_and_grad(
+        Axon.ModelState.trainable_parameters(params),
+        output,
+        &Nx.sum(Nx.sin(&1))
+      )
+    end
+
+    assert %{attention: 1, attention_gradient: 1, random_bits: 4} =
+             against_plain(fun, [params, inputs])
+  end
+
+  test "a Llama's weights may be packed for a short input, which changes no bit of its logits" do
+    {_spec, _model, predict, params} = wide_llama(4)
+    fun = &predict.(&1, &2).logits
+    assert %{rolled_layers: 4, packed_once: 7} = against_plain(fun, [params, @inputs])
+
+    assert [_same] =
+             Enum.uniq(for _ <- 1..10, do: Nx.to_binary(NxBridge.jit(fun).(params, @inputs)))
+
+    refute generating(wide_llama(1), Map.new(@inputs, fn {k, x} -> {k, x[[0..0]]} end))[
+             :packed_once
+           ]
   end
 
   test "ResNet gives the same features with its batch norms folded" do

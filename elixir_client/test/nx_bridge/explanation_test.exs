@@ -49,6 +49,11 @@ defmodule NxBridge.ExplanationTest do
     assert to_string(explanation) =~ "No collectives"
   end
 
+  test "lists only the caller's arguments for a function with a hook" do
+    fun = &Nx.Defn.Kernel.hook(Nx.add(&1, 1), :seen, fn _ -> :ok end)
+    assert [%{bytes: 12}] = NxBridge.explain(fun, [Nx.template({3}, :f32)]).arguments
+  end
+
   test "counts the rewrites that fired, which optimize: false leaves out" do
     fun = &Nx.transpose(Nx.dot(&1, &1))
     args = [Nx.template({3, 3}, :f32)]
