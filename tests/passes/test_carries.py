@@ -1,4 +1,4 @@
-"""A loop that carries a bf16 value and its widening keeps only the second."""
+"""A loop keeps its caches stacked, and of a bf16 value and its widening only the second."""
 
 from dataclasses import replace
 
@@ -55,3 +55,23 @@ def test_only_a_widening_from_first_to_last_is_carried_once(
     assert [len(node.inputs) for node in body.nodes if node.op == "while"] == [carried]
     for result in jitted(replace(program(body), optimize=False))(X):
         np.testing.assert_array_equal(np.float32(result), np.float32(X) * factor)
+
+
+@pytest.mark.parametrize(("order", "carried"), [(1, 2), (-1, 3)])
+def test_rows_stay_stacked_only_if_each_returns_to_its_own_place(order, carried):
+    def step(b, count, *rows):
+        stack = b.op("negate", b.op("stack", *rows, axis=0))
+        parts = b.emit("unstack", [stack], [row.type for row in rows])
+        return [b.op("add", count, b.constant(1, S32)), *parts[::order]]
+
+    def test(b, count, *_):
+        return [b.op("less", count, b.constant(STEPS, S32))]
+
+    b, rows = Builder(), [Value(TensorType(F32, X.shape)) for _ in range(2)]
+    types = [TensorType(S32, ()), *(row.type for row in rows)]
+    graphs = b.subgraph(types, test), b.subgraph(types, step)
+    loop = b.emit("while", [b.constant(0, S32), *rows], types, graphs=graphs)
+    body = rewrite(b.finish(rows, loop[1:]), carries.RULES, Compilation(CPU))
+    assert [len(node.inputs) for node in body.nodes if node.op == "while"] == [carried]
+    given = np.float32([X, 2 * X])
+    np.testing.assert_array_equal(jitted(program(body))(*given), -given[::order])

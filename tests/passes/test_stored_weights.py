@@ -96,6 +96,13 @@ def test_without_kernels_a_loop_dequantizes_beside_the_product():
     assert "dequantize" not in [node.op for node in graph.nodes]
 
 
+def test_a_product_beside_its_dequantized_weight_needs_no_second_one():
+    model = Model("scaled_s4", (2, 37), (37, 37))
+    results = model.dot(model.x, model.w, (1, 0))
+    rewrites = model.check(results, model.args[0] @ model.values, CUDA)
+    assert rewrites["dequantized_in_place"] == 0
+
+
 def test_accelerators_and_weights_of_unknown_layout_get_the_plain_form():
     model = Model("scaled_s8", (1, 250))
     results = model.dot(model.x, model.w, (1, 0))

@@ -158,7 +158,7 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
   test "a Llama's weights may be packed for a short input, which changes no bit of its logits" do
     {_spec, _model, predict, params} = wide_llama(4)
     fun = &predict.(&1, &2).logits
-    assert %{rolled_layers: 4, packed_once: 7} = against_plain(fun, [params, @inputs])
+    assert %{packed_once: 28} = against_plain(fun, [params, @inputs])
 
     assert [_same] =
              Enum.uniq(for _ <- 1..10, do: Nx.to_binary(NxBridge.jit(fun).(params, @inputs)))

@@ -149,6 +149,24 @@ defmodule NxBridge.Passes.AttentionTest do
     assert %{attention: 1} = against_evaluator(fun, inputs(3, 4, :f64))
   end
 
+  test "heads are shared only if keys and values repeat each one side by side" do
+    adjacent = &(&1 |> Nx.new_axis(2) |> Nx.tile([1, 1, 2, 1, 1]) |> Nx.flatten(axes: [1, 2]))
+    tiled = &Nx.tile(&1, [1, 2, 1, 1])
+
+    for {keys, values, count} <- [
+          {adjacent, adjacent, 1},
+          {adjacent, tiled, nil},
+          {tiled, tiled, nil}
+        ] do
+      fun = fn x, _keep ->
+        tiled.(x.q) |> scores(keys.(x.k)) |> softmax() |> weigh(values.(x.v))
+      end
+
+      rewrites = against_evaluator(fun, inputs(3, 5))
+      assert {rewrites.attention, rewrites[:shared_heads]} == {1, count}
+    end
+  end
+
   test "near misses are left alone" do
     fun = fn x, _keep ->
       s = scores(x.q, x.k)

@@ -32,6 +32,18 @@ defmodule NxBridge.Passes.LoopsTest do
     refute against_evaluator(&fill/4, args)[:shared_cache]
   end
 
+  defn fill_and_read_twice(cache, x) do
+    while {cache, total = Nx.broadcast(0.0, {3}), x}, i <- 0..2 do
+      cache = Nx.put_slice(cache, [i, 0], x * i)
+      {cache, total + Nx.dot(Nx.transpose(cache), x[0]) + Nx.dot(cache, x[0]), x}
+    end
+  end
+
+  test "a cache that is also read as it is stays as it is" do
+    args = [wave({3, 3}), wave({1, 3})]
+    refute against_evaluator(&fill_and_read_twice/2, args)[:transposed_cache]
+  end
+
   defn shift(cache, limit) do
     while {cache, i = 0, limit}, cache[[1, 0]] < limit do
       {Nx.put_slice(cache, [i + 1, 0], Nx.slice(cache, [i, 0], [2, 3]) + 1), 0, limit}
