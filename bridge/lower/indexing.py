@@ -4,6 +4,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from bridge.ir.pattern import elements
 from bridge.ir.program import Node
 from bridge.ir.types import Shape
 from bridge.lower.casting import (
@@ -24,6 +25,7 @@ from bridge.lower.table import Array, Context, rule
 from bridge.stablehlo.partitioner import splits_safely, whole_index_axes
 from bridge.target import Quirk
 
+_FEW_PLACES = 2
 _LARGEST_S32 = 2**31 - 1
 
 
@@ -133,6 +135,16 @@ def _read(context: Context, x: Array, indices: Array, numbers: lax.GatherDimensi
     return lax.gather(x, indices, numbers, sizes, mode=lax.GatherScatterMode.CLIP)
 
 
+def _put_each(x: Array, axes: tuple[int, ...], places: list[list[int]], updates: Array) -> Array:
+    """A few known places, such as tokens to suppress, compile faster as slices."""
+    for row, place in enumerate(places):
+        starts = dict(zip(axes, place, strict=True))
+        if all(0 <= start < x.shape[axis] for axis, start in starts.items()):
+            update = lax.expand_dims(lax.index_in_dim(updates, row, keepdims=False), axes)
+            x = lax.dynamic_update_slice(x, update, [starts.get(axis, 0) for axis in range(x.ndim)])
+    return x
+
+
 @rule("indexed_add", "indexed_put")
 def _scatter(context: Context, node: Node, x: Array, indices: Array, updates: Array) -> Array:
     axes = node.attrs["axes"]
@@ -143,6 +155,9 @@ def _scatter(context: Context, node: Node, x: Array, indices: Array, updates: Ar
     else:
         scatter = lax.scatter
         x, updates = operands(node.type.dtype, x, updates)
+        places = elements(node.inputs[1])
+        if places is not None and len(places) <= _FEW_PLACES and not partitioned(context):
+            return _put_each(x, axes, places.tolist(), *separated(context, updates))
     indices = as_index(indices)
     if indices.shape[:1] == (1,) and indices.size:
         # XLA makes slices of a scatter of one row, and does not clamp them when it merges them

@@ -135,3 +135,20 @@ def test_decompositions_multiply_back(shape):
     outputs = [("f32", [batch, m, m]), ("f32", [batch, k]), ("f32", [batch, n, n])]
     u, s, vt = run("svd", [a], outputs, full_matrices=True)
     np.testing.assert_allclose(u[..., :k] * s[:, None] @ vt[:, :k], a, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "places", [[[1, 2]], [[0, 3], [0, 3]], [[2, 0], [1, 1]], [[0, -1], [1, 0]]]
+)
+def test_a_few_known_places_are_put_as_slices_and_dropped_out_of_range(places):
+    x, updates = random(2, 3, 4), random(len(places), 3) + 10
+    body = Body(value(x.shape), value(updates.shape))
+    data = np.int32(places)
+    (indices,) = body.many("constant", [], [value(data.shape, "s32")], data=data.tobytes())
+    put = body.op("indexed_put", body.params[0], indices, body.params[1], axes=[0, 2])
+    function, expected = jitted(program(body.graph(put))), x.copy()
+    for (i, k), update in zip(places, updates, strict=True):
+        if i < 2 and k >= 0:
+            expected[i, :, k] = update
+    np.testing.assert_array_equal(function(x, updates)[0], expected)
+    assert "stablehlo.scatter" not in function.lower(x, updates).as_text()

@@ -19,8 +19,9 @@ defmodule NxBridge.Graph.Encoder do
     # for a tuple. A branch of a `cond` has `shared`, the ids that belong to the scopes around it,
     # and no `params`. `ids` is the same set for its own branches, worked out from `roots` if needed.
     # `last` has the value that was computed last, if any. `effects` are the expressions that may
-    # call back, the latest first.
-    defstruct [:roots, :params, :shared, :ids, nodes: [], last: [], effects: [], seen: %{}]
+    # call back, the latest first. `written` has the values of each node, by what it computes.
+    defstruct [:roots, :params, :shared, :ids] ++
+                [nodes: [], last: [], effects: [], seen: %{}, written: %{}]
   end
 
   @typedoc "`used` holds the positions of the arguments that are the graph's parameters."
@@ -331,7 +332,27 @@ defmodule NxBridge.Graph.Encoder do
     {value, state}
   end
 
-  defp emit(op, inputs, outputs, attrs, graphs, state) do
+  # A model's layers each make the same masks and tables, which are a third of its nodes.
+  defp emit(op, inputs, outputs, attrs, [], %{scopes: [scope | _]} = state)
+       when op != :callback do
+    key = {op, ids(inputs), Enum.map(outputs, &{&1.type, &1.shape, &1.vectorized_axes}), attrs}
+
+    case scope.written do
+      %{^key => values} ->
+        {values, state}
+
+      written ->
+        {values, %{scopes: [scope | outer]} = state} =
+          write(op, inputs, outputs, attrs, [], state)
+
+        {values, %{state | scopes: [%{scope | written: Map.put(written, key, values)} | outer]}}
+    end
+  end
+
+  defp emit(op, inputs, outputs, attrs, graphs, state),
+    do: write(op, inputs, outputs, attrs, graphs, state)
+
+  defp write(op, inputs, outputs, attrs, graphs, state) do
     {values, declared, %{scopes: [scope | outer]} = state} = declare(outputs, state)
     data = Msgpack.encode([op, ids(inputs), declared, attrs, graphs, state.label])
     node = %Bytes{data: IO.iodata_to_binary(data), encoded?: true}
