@@ -118,6 +118,13 @@ defmodule Bench.Ours do
     fn -> %{"tokens" => generate.(params, inputs).token_ids} end
   end
 
+  defp call(%{task: "dropout"} = row, %{info: info}, inputs) do
+    {init, predict} = Axon.build(info.model, mode: :train)
+    params = init.(inputs, info.params)
+    fun = compiled(&outputs(row.task, predict, &1, &2), row)
+    fn -> fun.(params, inputs) end
+  end
+
   defp call(row, %{info: %{params: params, model: model}}, inputs) do
     {_init, predict} = Axon.build(model)
     fun = compiled(&outputs(row.task, predict, &1, &2), row)
@@ -132,6 +139,14 @@ defmodule Bench.Ours do
 
   defp outputs("embed", predict, params, inputs),
     do: %{"hidden" => predict.(params, inputs).hidden_state}
+
+  defp outputs("dropout", predict, params, inputs) do
+    hidden = &predict.(Axon.ModelState.update(params, &1), inputs).prediction.hidden_state
+
+    %{
+      "grads" => grad(Axon.ModelState.trainable_parameters(params), &Nx.mean(Nx.sin(hidden.(&1))))
+    }
+  end
 
   defp outputs("gradient", predict, params, inputs) do
     {loss, grads} =

@@ -69,6 +69,12 @@ def load_torch(load: Request, compiled: bool = False) -> Prepare:
                 "last_norm": model.model.norm.weight.grad,
             }
 
+        def with_dropout() -> dict[str, Any]:
+            model.zero_grad()
+            model.train()(**inputs)[0].sin().mean().backward()
+            model.eval()
+            return {}
+
         def generate() -> dict[str, Any]:
             # Whisper's own `generate` would add language detection and retries.
             tokens = transformers.GenerationMixin.generate(model, **inputs)
@@ -80,6 +86,8 @@ def load_torch(load: Request, compiled: bool = False) -> Prepare:
                     model.gradient_checkpointing_enable()
                     model.train()
                 return gradient
+            case "dropout":
+                return with_dropout
             case "generate":
                 model.generation_config = transformers.GenerationConfig(
                     max_new_tokens=NEW_TOKENS,

@@ -56,6 +56,7 @@ def _smollm(name: str, work: str, task: str, *rest: object, **options: object) -
 
 _MINILM = ("MiniLM, {batch} x {tokens} tokens", "minilm", "embed", (TORCH, ONNX, CT2))
 _RESNET = ("ResNet-50, batch {batch}", "resnet", "classify", (TORCH, ONNX), 0.95)
+_DROPOUT = "MiniLM, gradient with dropout on {batch} x {tokens} tokens"
 _GRADIENT = "loss and gradient on {tokens} tokens"
 
 # The short rows come first, so that a run that is cut short has most of the table.
@@ -73,6 +74,7 @@ ROWS = [
     Row("resnet-8", *_RESNET, batch=8),
     Row("whisper", "Whisper tiny, {new} tokens", "whisper", "generate", (TORCH, CT2), 1.0),
     Row("t5", "T5 small, {tokens} + {new} tokens", "t5", "generate", (TORCH, CT2), 1.0, tokens=32),
+    Row("dropout", _DROPOUT, "minilm", "dropout", (TORCH,), 1.0, batch=8, tokens=512),
     _smollm(
         "forward", "forward on {tokens} tokens", "forward", (TORCH, CT2), 0.9, 1.2, tokens=4096
     ),

@@ -151,6 +151,8 @@ class Bench:
 
     def _agreement(self, row: Row) -> str:
         """The reference's outputs are kept, for the runs that have no peers."""
+        if row.task == "dropout":
+            return "each side draws its own dropout"
         kept = CACHE / f"{row.name}-{row.tokens}-{row.device}.outputs"
         if row.peers[0] in self.workers:
             self._outputs(row.peers[0], kept)

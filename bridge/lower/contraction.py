@@ -6,12 +6,13 @@ from jax import lax
 from bridge.ir.pattern import made_by
 from bridge.ir.program import Node
 from bridge.lower.casting import operands, scalar, widen
-from bridge.lower.partitioner import keep_whole
+from bridge.lower.partitioner import keep_whole, partitioned
 from bridge.lower.regions import INSERTED, partition_spec
 from bridge.lower.shapes import cut, pad
 from bridge.lower.table import Array, Context, rule
 from bridge.stablehlo.guards import misread_as_groups
 from bridge.stablehlo.partitioner import shardable_axes
+from bridge.target import Quirk
 
 
 @rule("dot", masks=True)
@@ -19,8 +20,27 @@ def _dot(context: Context, node: Node, x: Array, y: Array) -> Array:
     x_contracted, y_contracted = node.attrs["contract"]
     x_batch, y_batch = node.attrs["batch"]
     x, y = operands(node.type.dtype, x, y)
+    if _is_better_flat(context, node):
+        x, y = (lax.collapse(z, 0, len(x_contracted)) for z in (x, y))
+        x_contracted = y_contracted = (0,)
     axes = (x_contracted, y_contracted), (x_batch, y_batch)
     return lax.dot_general(x, y, axes, precision=context.precision)
+
+
+def _is_better_flat(context: Context, node: Node) -> bool:
+    """A weight's gradient sums over leading axes. Unless they are one, XLA transposes the first
+    operand inside the loop that computes it, an element at a time (JAX 0.10.2 and 0.12.2).
+    """
+    (x, y), contract = node.inputs, node.attrs["contract"]
+    leading = tuple(range(len(contract[0])))
+    return (
+        context.target.has(Quirk.SLOW_TRANSPOSED_PRODUCT)
+        and context.optimize
+        and not (partitioned(context) or node.attrs["batch"][0])
+        and contract == (leading, leading)
+        and len(leading) > 1
+        and x.type.size >= y.type.size
+    )
 
 
 @rule("scattered_dot")

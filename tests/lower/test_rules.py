@@ -152,3 +152,11 @@ def test_a_few_known_places_are_put_as_slices_and_dropped_out_of_range(places):
             expected[i, :, k] = update
     np.testing.assert_array_equal(function(x, updates)[0], expected)
     assert "stablehlo.scatter" not in function.lower(x, updates).as_text()
+
+
+@pytest.mark.parametrize(("columns", "summed"), [(3, "[0] x [0]"), (7, "[0, 1] x [0, 1]")])
+def test_a_wide_operand_of_a_weights_gradient_is_summed_over_one_axis(columns, summed):
+    x, y, axes = random(2, 4, 5), random(2, 4, columns), [[0, 1], [0, 1]]
+    dot = function("dot", [x, y], [("f32", [5, columns])], contract=axes, batch=[[], []])
+    np.testing.assert_allclose(dot(x, y)[0], np.tensordot(x, y, axes), atol=1e-5)
+    assert f"contracting_dims = {summed}" in dot.lower(x, y).as_text()
