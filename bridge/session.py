@@ -6,6 +6,7 @@ calls with hooks) comes on side channels, each with a thread of its own and one 
 
 Where a launch can block, as on a GPU, the main channel's thread hands launches to a work queue,
 along with the requests that depend on them. Requests that share no handle or device then overlap.
+A launch that cannot block skips the queue, if nothing else is in progress.
 """
 
 import contextlib
@@ -96,8 +97,20 @@ class Session:
                     self.busy.discard(fields)
 
     def _serve_in_order(self, channel: Channel, op: str, id_: int, fields: Fields) -> None:
-        if not (self._queue and self._enqueue(self._queue, channel, op, id_, fields)):
+        if self._queue and op == "run" and self._can_launch_here(fields):
+            # A hook that starts meanwhile must see that this waits for it.
+            self.busy.add(launching := Fields({}, op))
+            try:
+                self._serve_now(channel, channel, op, id_, fields)
+            finally:
+                self.busy.discard(launching)
+        elif not (self._queue and self._enqueue(self._queue, channel, op, id_, fields)):
             self._serve_now(channel, channel, op, id_, fields)
+
+    def _can_launch_here(self, fields: Fields) -> bool:
+        """The queue would cost a short program more than its launch does."""
+        executable = access.executable_of(fields, self.client.buffers)
+        return bool(executable and executable.only_enqueues) and not (self.busy or "wait" in fields)
 
     def _enqueue(
         self, queue: WorkQueue, channel: Channel, op: str, id_: int, fields: Fields

@@ -7,6 +7,7 @@ from bridge import limits
 from bridge.errors import BridgeError
 from bridge.fields import Fields
 from bridge.runtime.buffers import Buffers
+from bridge.runtime.executable import Executable
 from bridge.runtime.work_queue import Access
 
 LAUNCHING = frozenset({"run", "move", "reshape", "split", "assemble"})
@@ -42,6 +43,10 @@ def handles_used(op: str, fields: Fields, buffers: Buffers) -> Access:
 
 def with_devices(access: Access, op: str, fields: Fields, buffers: Buffers) -> Access:
     """Calls on one device are launched in the order that they came."""
-    id_ = fields.decode("executable", lambda value: value if type(value) is int else 0)
-    executable = buffers.executables.get(id_) if op == "run" else None
+    executable = executable_of(fields, buffers) if op == "run" else None
     return replace(access, writes=[*access.writes, *executable.devices]) if executable else access
+
+
+def executable_of(fields: Fields, buffers: Buffers) -> Executable | None:
+    id_ = fields.decode("executable", lambda value: value if type(value) is int else 0)
+    return buffers.executables.get(id_)

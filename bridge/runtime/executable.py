@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,6 +32,7 @@ from bridge.runtime.launcher import Launcher
 from bridge.runtime.memory_limit import Attempt, within_limit
 from bridge.runtime.packed_weights import with_packed_weights
 from bridge.runtime.platform import Platform
+from bridge.stablehlo.parse import call_target, operations
 from bridge.target import Quirk, Target
 
 # A donated argument that fits no result is still freed, so there is nothing to act on.
@@ -61,6 +63,8 @@ class Executable:
     hook_mode: callbacks.Mode = callbacks.Mode.DIRECT
     trims: bool = False
     """The heap is trimmed before each call, since it could still hold the last one's results."""
+    only_enqueues: bool = False
+    """On a client's one accelerator, launching it waits for nothing that it computes."""
     entry: Entry | None = None
     """Its place in the disk cache. All these fields are stored there too, so they must pickle."""
 
@@ -130,7 +134,20 @@ def compile_program(platform: Platform, program: Program, device: int = 0) -> Ex
         result_bytes=result_bytes,
         trims=not elsewhere and _is_worth_trimming(platform, program, stages, sum(result_bytes)),
         hook_mode=callbacks.Mode.of(program.body, platform.target),
+        only_enqueues=_only_enqueues(platform, stages.lowered),
         entry=None if elsewhere else stages.entry,
+    )
+
+
+def _only_enqueues(platform: Platform, lowered: jax.stages.Lowered) -> bool:
+    """With several devices, a full queue on one must not hold up the others."""
+    if not platform.target.has(Quirk.BLOCKING_LAUNCHES) or len(platform.devices) > 1:
+        return False
+    module: Any = lowered.compiler_ir()
+    return not any(
+        each.name.endswith((".while", ".case", ".if"))
+        or call_target(each).partition("$")[0] not in ("", "__cudnn")
+        for each in operations(module)
     )
 
 

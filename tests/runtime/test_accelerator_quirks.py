@@ -16,6 +16,7 @@ from bridge.ir.sharding import decode_layout
 from bridge.requests import programs as handlers
 from bridge.runtime import callbacks, download, transfer
 from bridge.runtime.platform import Platform
+from bridge.runtime.work_queue import WorkQueue
 from bridge.transport import address, door
 from bridge.transport.admission import Policy
 from bridge.transport.server import Server
@@ -28,8 +29,9 @@ ROWS = {"mesh": programs.MESH, "spec": [["a"], ["b"]]}
 
 
 @pytest.fixture(scope="module")
-def platform():
-    return Platform("cpu", jax.devices(), CUDA.quirks - CPU.quirks)
+def platform(request):
+    devices = jax.devices()[: getattr(request, "param", None)]
+    return Platform("cpu", devices, CUDA.quirks - CPU.quirks)
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ def gate(monkeypatch):
     def gated(platform, data, *rest):
         made = compile_(platform, data, *rest)
         held = replace(made, call=lambda *args: opened.wait(60) and made.call(*args))
-        return held if b"loop" in data else made
+        return replace(held, only_enqueues=False) if b"loop" in data else made
 
     monkeypatch.setattr(handlers, "load_or_compile", gated)
     yield opened
@@ -75,6 +77,26 @@ def test_other_devices_reads_and_frees_go_on_during_a_long_launch(client, gate):
     assert client.stats()["buffers"] == held - 1
     gate.set()
     assert client.read(later).tolist() == (3 * X).tolist()
+
+
+@pytest.mark.parametrize("platform", [1], indirect=True)
+def test_on_one_device_a_plain_launch_skips_the_queue_unless_it_would_overtake(
+    platform, client, gate, monkeypatch
+):
+    queued, submit = [], WorkQueue.submit
+    monkeypatch.setattr(WorkQueue, "submit", lambda *args: queued.append(submit(*args)))
+    loop, add = client.compile(programs.add(4, name="loop")), client.compile(programs.add(4))
+    x = client.put(X)
+    client.stats()
+    (first,) = client.run(add, x, x)
+    client.stats()
+    assert len(queued) == 0
+    (later,) = client.run(add, *client.run(loop, first, x), x)
+    client.stats()
+    assert len(queued) == 2
+    gate.set()
+    assert client.read(later).tolist() == (4 * X).tolist()
+    assert not handlers.load_or_compile(platform, programs.endless(), 0, bool).only_enqueues
 
 
 def test_meshes_without_a_common_device_overlap(client, gate):
