@@ -59,6 +59,8 @@ class _Attention:
         self.row_blocks = -(-self.queries // self.rows)
         self.blocks = -(-self.keys // self.columns)
         self.threshold = skip_threshold(node.attrs) if self._is_banded() else None
+        # A GPU makes a whole softmax in one kernel.
+        self.divides_first = self.blocks == 1 and context.target.has(Quirk.BLOCKING_LAUNCHES)
 
     def _is_banded(self) -> bool:
         return [number(x) for x in self._node.inputs[3:5]] != [0, self.keys]
@@ -176,9 +178,9 @@ def _attend(a: _Attention) -> list[Array]:
             scores, _ = a.scores(i, j)
             peak = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
             weights, values = jnp.exp(scores - _finite(peak)), a.of_keys(a.v, j)
-            kept = convert(a.dropping(i, j)(weights), values.dtype)
-            more = a.product("bgrqk,bgkd->bgrqd", kept, values)
             added = weights.sum(axis=-1, keepdims=True)
+            kept = a.dropping(i, j)(weights / added if a.divides_first else weights)
+            more = a.product("bgrqk,bgkd->bgrqd", convert(kept, values.dtype), values)
             if a.blocks == 1:
                 return [more, peak, added]
             decay = jnp.exp(before - _finite(peak))
@@ -188,7 +190,7 @@ def _attend(a: _Attention) -> list[Array]:
         if not isinstance(count, int):
             state = _repeat(count, a.blocks_needed(count, state[1]), attend, state)
         output, peak, total = state
-        parts = output / total, peak, total
+        parts = output if a.divides_first else output / total, peak, total
         return [_put(x, part, {_ROWS: i}) for x, part in zip(results, parts, strict=True)]
 
     return list(_repeat(0, a.row_blocks, row_block, empty(a.queries)))
