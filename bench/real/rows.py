@@ -96,6 +96,8 @@ ROWS = [
 def _on_gpu(row: Row) -> Row:
     peers = (TORCH, COMPILED) if row.peers else ()
     title = row.title.replace("beside int8", "beside bf16")
+    # On an H100 the gradient needs at least 1.92 GB.
+    row = replace(row, memory_limit=row.memory_limit and 2_000_000_000)
     return replace(row, title=title, peers=peers, target=1.0, memory_target=None, device="cuda")
 
 
