@@ -94,13 +94,13 @@ class Bench:
     def _compare(self, row: Row) -> str:
         self._start(row)
         measures = {side: Measure(worker.time_first()) for side, worker in self.workers.items()}
-        agreement = self._agreement(row)
         self._take_turns(measures)
         for side, measure in measures.items():
             worker = self.workers[side]
             measure.mib = worker.peak_mib() if row.device == "cpu" else worker.device_peak_mib()
             times = " ".join(map(_duration, measure.rounds))
             _note(row, f"{side}: first {_duration(measure.first)}, {measure.mib:,} MiB; {times}")
+        agreement = self._agreement(row)
         if folder := self.options.profile:
             self.workers[OURS].ask("profile", path=folder.resolve() / row.name)
 

@@ -53,6 +53,11 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
   defp shrunk(params),
     do: Nx.Defn.Composite.traverse(params, &if(Nx.rank(&1) == 2, do: Nx.divide(&1, 16), else: &1))
 
+  defp assert_same_once_packed(fun, args) do
+    args = Enum.map(args, &Nx.backend_copy(&1, NxBridge.Backend))
+    assert [_one] = Enum.uniq(for _ <- 1..10, do: Nx.to_binary(NxBridge.jit_apply(fun, args)))
+  end
+
   test "Llama generates the same tokens from a cache of shared heads" do
     rewrites = generating(llama())
     assert %{attention: 2, shared_heads: 2, shared_cache: 1, narrowed_product: 1} = rewrites
@@ -159,9 +164,7 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
     {_spec, _model, predict, params} = wide_llama(4)
     fun = &predict.(&1, &2).logits
     assert %{packed_once: 28} = against_plain(fun, [params, @inputs])
-
-    assert [_same] =
-             Enum.uniq(for _ <- 1..10, do: Nx.to_binary(NxBridge.jit(fun).(params, @inputs)))
+    assert_same_once_packed(fun, [params, @inputs])
 
     refute generating(wide_llama(1), Map.new(@inputs, fn {k, x} -> {k, x[[0..0]]} end))[
              :packed_once
@@ -175,8 +178,12 @@ defmodule NxBridge.Libraries.BumblebeeRewritesTest do
     params = Nx.Defn.Composite.traverse(params, &if(Nx.rank(&1) == 1, do: Nx.abs(&1), else: &1))
     args = [params, %{"pixel_values" => wave({1, 16, 16, 3})}]
 
-    assert %{convolution_kernel: 5, folded_into_kernel: 20} =
-             against_plain(&predict.(&1, &2).hidden_state, args)
+    fun = &predict.(&1, &2).hidden_state
+
+    assert %{convolution_kernel: 5, folded_into_kernel: 20, packed_once: 4} =
+             against_plain(fun, args)
+
+    assert_same_once_packed(fun, args)
   end
 
   test "T5 generates the same tokens, with a bias and a cache for cross-attention" do
