@@ -38,14 +38,15 @@ def causal(length, padding=(0, 0)):
     return [0 * end, end, keep.astype(np.uint8), NO_BIAS]
 
 
-def check(masks, dtype="bf16", *, fixed=False, scores=False, length=None, **attrs):
+def check(masks, dtype="bf16", *, fixed=False, scores=False, features=8, **attrs):
     """Compares the output and the gradients with NumPy's, and gives the lowered text."""
     plain = {"scale": 0.3, "fill": LOWEST, "masked_scores": True, "masked_bias": False}
     attrs = Attrs(plain | {"draw": None} | attrs)
-    random, f32, length = np.random.default_rng(0), DTYPES["f32"], length or masks[2].shape[3]
+    random, f32, keys = np.random.default_rng(0), DTYPES["f32"], masks[2].shape[3]
+    queries = masks[0].shape[2]
     q, k, v, cotangent = (
-        random.standard_normal((2, heads, length, 8)).astype(DTYPES[dtype].storage)
-        for heads in (4, 2, 2, 4)
+        random.standard_normal((2, *sizes, features)).astype(DTYPES[dtype].storage)
+        for sizes in ((4, queries), (2, keys), (2, keys), (4, queries))
     )
     b, args = Builder(), [q, k, v, *masks, cotangent]
     params = [Value(TensorType(NAMES[x.dtype], x.shape)) for x in args]
@@ -57,7 +58,8 @@ def check(masks, dtype="bf16", *, fixed=False, scores=False, length=None, **attr
     )
     whole, column = TensorType(f32, q.shape), TensorType(f32, (*q.shape[:3], 1))
     outputs = b.emit("attention", operands, [whole, column, column], attrs)
-    types = [whole] * 3 + [TensorType(f32, (*q.shape[:3], length))] * scores
+    by_key = TensorType(f32, (*q.shape[:2], keys, features))
+    types = [whole, by_key, by_key] + [TensorType(f32, (*q.shape[:3], keys))] * scores
     gradients = b.emit("attention_grad", (*operands, *outputs, given), types, attrs)
     graph = b.finish(params, [outputs[0], *gradients[:3]])
     lowered = jax.jit(as_function(program(graph), Destination(CUDA, None))).lower(*args)
@@ -86,6 +88,16 @@ def test_a_mask_that_hides_nothing_is_left_out(kinds):
 def test_queries_that_see_only_padding_attend_as_in_nx(kinds, fixed, dtype, fill, added):
     check(causal(12, (0, 5)), dtype, fixed=fixed, fill=fill, masked_scores=added)
     assert kinds == ["masked"] * 2
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 2), (7, 7), (5, 38), (130, 77)])
+@pytest.mark.parametrize("kind", ["masked", "biased"])
+def test_odd_and_unequal_lengths(kinds, kind, queries, keys):
+    first, end, _, bias = causal(queries)
+    if kind == "biased":
+        bias = np.random.default_rng(1).standard_normal((2, 1, queries, keys), np.float32)
+    check([first, end.clip(0, keys), causal(keys, (0, 1))[2], bias], features=40)
+    assert kinds[0] == kind
 
 
 def test_a_bias_may_hide_whole_rows_and_its_gradient_runs_in_blocks(kinds):
