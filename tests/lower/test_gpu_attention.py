@@ -125,7 +125,6 @@ def test_a_long_sequence_asks_whether_it_is_padded_and_may_run_in_blocks(
 def test_a_kernel_that_gives_other_numbers_is_not_used(kinds, monkeypatch):
     kernel = cudnn._kernel
     monkeypatch.setattr(cudnn, "_kernel", lambda *args: 2 * kernel(*args))
-    monkeypatch.setattr(cudnn, "_check", cudnn._check.__wrapped__)
     monkeypatch.setattr(cudnn, "_is_available", cudnn._is_available.__wrapped__)
     check(causal(6), fixed=True)
     assert kinds == []

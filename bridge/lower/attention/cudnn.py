@@ -70,8 +70,9 @@ def attend(node: Node, args: tuple[Array, ...], blocked: Callable[[], list[Array
         return blocked()
 
     def choose(kind: Kind) -> Callable[[], list[Array]]:
-        sizes = q.shape[2], k.shape[2], q.shape[3]
-        serves = _is_available(IMPLEMENTATION, kind, trained, q.dtype, *sizes)
+        # What the kernel takes depends on how the lengths are aligned.
+        lengths = (_TRIAL_LENGTH + x.shape[2] % 8 for x in (q, k))
+        serves = _is_available(IMPLEMENTATION, kind, trained, q.dtype, *lengths, q.shape[3])
         return functools.partial(_fused, node, kind, args) if serves else blocked
 
     def with_pairs() -> list[Array]:
@@ -169,32 +170,24 @@ def _trial(implementation: Any, kind: Kind, trained: bool, pairs: Array, *qkv: A
 def _is_available(
     implementation: Any, kind: Kind, trained: bool, dtype: np.dtype[Any], *sizes: int
 ) -> bool:
-    def trial() -> None:
-        queries, keys, features = sizes
-        shapes = (queries, keys), (queries, features), (keys, features), (keys, features)
-        operands = (jax.ShapeDtypeStruct((1, 1, *shape), dtype) for shape in shapes)
-        jax.eval_shape(functools.partial(_trial, implementation, kind, trained), *operands)
-        _check(implementation, kind, trained, dtype, features)
-
     # Another thread is outside the trace that this one is making.
     with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(trial).exception()
+        error = thread.submit(_check, implementation, kind, trained, dtype, *sizes).exception()
     if error:
         log.info("attention runs in blocks, because cuDNN's kernel does not serve: %s", error)
     return error is None
 
 
-@functools.cache
 def _check(
-    implementation: Any, kind: Kind, trained: bool, dtype: np.dtype[Any], features: int
+    implementation: Any, kind: Kind, trained: bool, dtype: np.dtype[Any], *sizes: int
 ) -> None:
     """Against NumPy, which unlike XLA takes no seconds to tune its products."""
-    random, length = np.random.default_rng(0), _TRIAL_LENGTH
-    pairs = random.standard_normal((2, 1, length, length)).astype(dtype)
-    operands = random.standard_normal((3, 2, 2, length, features)).astype(dtype)
-    found = jax.jit(functools.partial(_trial, implementation, kind, trained))(pairs, *operands)
-    (q, k, v), bias, scale = operands.astype(float), pairs.astype(float), features**-0.5
-    gain = {"full": 1, "causal": np.tri(length), "masked": bias > 0, "biased": np.exp(bias)}[kind]
+    (queries, keys, features), random = sizes, np.random.default_rng(0)
+    shapes = (2, 1, queries, keys), *((2, 2, n, features) for n in (queries, keys, keys))
+    given = [random.standard_normal(shape).astype(dtype) for shape in shapes]
+    found = jax.jit(functools.partial(_trial, implementation, kind, trained))(*given)
+    (bias, q, k, v), scale = (x.astype(float) for x in given), features**-0.5
+    gain = {"full": 1, "causal": np.tri(queries), "masked": bias > 0, "biased": np.exp(bias)}[kind]
     weights = np.exp(scale * q @ k.mT) * gain
     weights /= weights.sum(-1, keepdims=True)
     d = q @ v.mT
