@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from bridge.ir.types import DTYPES
+from bridge.lower.prepare import _compiler_options
 from bridge.target import Target
 from tests.regions import Body, program, value
-from tests.targets import jitted
+from tests.targets import CPU, CUDA, jitted
 
 NAMES = {dtype.storage: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
 
@@ -160,3 +161,9 @@ def test_a_wide_operand_of_a_weights_gradient_is_summed_over_one_axis(columns, s
     dot = function("dot", [x, y], [("f32", [5, columns])], contract=axes, batch=[[], []])
     np.testing.assert_allclose(dot(x, y)[0], np.tensordot(x, y, axes), atol=1e-5)
     assert f"contracting_dims = {summed}" in dot.lower(x, y).as_text()
+
+
+@pytest.mark.parametrize(("target", "allowed"), [(CPU, None), (CUDA, False)])
+def test_a_gpu_is_forbidden_to_skip_a_rounding(target, allowed):
+    options = _compiler_options(program(Body().graph()), target) or {}
+    assert options.get("xla_allow_excess_precision") is allowed
