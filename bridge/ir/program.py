@@ -150,6 +150,10 @@ class Program:
     packable: tuple[Packable, ...] = ()
     """Left by `passes.packing`. If there are any, the last argument says how they come."""
 
+    def lasting_params(self) -> set[Value]:
+        """Those that are not donated, and so keep their memory and their values during a call."""
+        return set(self.body.params) - {self.body.params[at] for at in self.donate}
+
     def argument_names(self) -> list[str]:
         """What messages call each argument."""
         return [name or f"argument {index + 1}" for index, name in enumerate(self.input_names)]

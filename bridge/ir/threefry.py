@@ -5,6 +5,7 @@ then the second words of the hashes of the pairs `(i, i + half)`, where `half` i
 up. A counter that would be `n` is zero. So each element follows from the key and its own index.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 Words = Any
@@ -15,16 +16,33 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
 class Draw(NamedTuple):
-    """A test of random bits: whether `(bits << shift) - low`, in 32 bits, is below `span`."""
+    """A test of random bits, which `passes` applies."""
 
     shift: int
     low: int
     span: int
 
 
-def hashed(x: Words, y: Words, first: Words, second: Words) -> tuple[Words, Words]:
-    """The hash of two counters under a key's two words."""
-    return mixed(x + first, y + second, (first, second, first ^ second ^ PARITY))
+def passes(bits: Words, shift: Words, low: Words, span: Words) -> Any:
+    """Whether they pass a `Draw`."""
+    return (bits << shift) - low < span
+
+
+def bits_at(
+    index: Words, count: Words, key: Sequence[Words], where: Callable[..., Words], odd: bool = True
+) -> Words:
+    """Elements of `random_bits`, of which there are `count`. `where` selects, as NumPy's does.
+
+    A caller that knows the count not to be `odd` saves a step.
+    """
+    (first, second), half = key, count - (count >> 1)
+    is_first = index < half
+    x = where(is_first, index, index - half)
+    y = x + half
+    if odd:
+        y = where(y < count, y, y ^ y)
+    hashes = mixed(x + first, y + second, (first, second, first ^ second ^ PARITY))
+    return where(is_first, *hashes)
 
 
 def mixed(x: Words, y: Words, keys: tuple[Words, Words, Words]) -> tuple[Words, Words]:

@@ -26,11 +26,5 @@ def bits_of_block(key: Sequence[Array], whole: Shape, block: Shape, starts: Sequ
     for axis, (size, start) in enumerate(zip(whole, starts, strict=True)):
         along = lax.broadcasted_iota(np.uint32, block, axis)
         index = index * np.uint32(size) + along + lax.convert_element_type(start, np.uint32)
-    half = count - count // 2
-    is_second = index >= half
-    x = lax.select(is_second, index - half, index)
-    y = x + half
-    if count % 2:
-        y = lax.select(y == count, lax.full_like(y, 0), y)
-    first, second = threefry.hashed(x, y, *key)
-    return lax.select(is_second, second, first)
+    bits: Array = threefry.bits_at(index, count, key, lax.select, odd=bool(count % 2))
+    return bits

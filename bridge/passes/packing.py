@@ -12,7 +12,7 @@ from bridge.ir.pattern import made_by, op
 from bridge.ir.program import Node, Packable, Program, Value
 from bridge.ir.rewrite import Builder, Compilation, Rule, count_uses, rewrite
 from bridge.ir.types import DTYPES, TensorType
-from bridge.kernels.products.plan import GROUP, Method, method_for
+from bridge.kernels.products.plan import GROUP, Method, method_for, suits_winograd
 
 MOST_VECTORS = 256
 """With more, packing is too small a part of a product to be worth a second copy of its weights."""
@@ -66,8 +66,7 @@ def _readings(program: Program) -> dict[Value, tuple[bool, int]]:
     for pick in picks:
         if not others[pick.outputs[0]]:
             others.subtract(pick.inputs[1:])
-    lasting = set(body.params) - {body.params[at] for at in program.donate}
-    found = {x for x in lasting if not others[x] and len(ways[x]) == 1}
+    found = {x for x in program.lasting_params() if not others[x] and len(ways[x]) == 1}
     # One kernel reads all the weights of a pick, so they are packed together or not at all.
     while mixed := [x for pick in picks for x in _some_of(found, pick.inputs[1:])]:
         found.difference_update(mixed)
@@ -95,5 +94,5 @@ def _way(node: Node) -> tuple[bool, int] | None:
     if node.op == "weight_product":
         return node.attrs["transposed"], vectors
     # Winograd's weights would grow by seven ninths, and so take longer to read.
-    may_transform = (*node.inputs[1].shape[:-2], *node.attrs["strides"]) == (3, 3, 1, 1)
+    may_transform = suits_winograd(node.inputs[1].shape[:-2], node.attrs["strides"])
     return None if may_transform else (False, vectors)

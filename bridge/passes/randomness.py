@@ -41,22 +41,15 @@ def _of_words(node: Node) -> bool:
     return node.type.dtype.name == "u32"
 
 
-@RULES.on(_HALVES, "random_bits")
-def _even_count(b: Builder, node: Node, x: Value, y: Value) -> Value | None:
-    return _random_bits(b, node, x, y)
-
-
-@RULES.on(op("slice", _HALVES, attrs={"starts": (0,), "strides": (1,)}), "random_bits")
-def _odd_count(b: Builder, node: Node, x: Value, y: Value) -> Value | None:
-    return _random_bits(b, node, x, y)
-
-
 @RULES.on(op("reshape", op("random_bits", "first", "second"), where=_of_words), "simplified")
 def _reshaped(b: Builder, node: Node, first: Value, second: Value) -> Value:
     return b.op("random_bits", first, second, shape=node.type.shape)
 
 
+@RULES.on(_HALVES)
+@RULES.on(op("slice", _HALVES, attrs={"starts": (0,), "strides": (1,)}))
 def _random_bits(b: Builder, node: Node, x: Value, y: Value) -> Value | None:
+    """An odd count cuts off the last word."""
     count, loop = node.type.size, x.producer
     assert loop
     if len(node.type.shape) != 1 or x.shape != (-(-count // 2),) or not 0 < count < 2**32:

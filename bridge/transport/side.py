@@ -1,7 +1,6 @@
 """The private Unix socket on which an owned sidecar takes side channels."""
 
 import contextlib
-import logging
 import os
 import secrets
 import shutil
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 
 from bridge.errors import BridgeError
 from bridge.fields import Fields
+from bridge.runtime.device_faults import end_process
 from bridge.session import Session
 from bridge.wire import HELLO_BYTES, Channel, Closed, receive_request
 
@@ -70,11 +70,8 @@ def _exit_if_overdue(fields: Fields) -> Iterator[None]:
         yield
         return
 
-    def end() -> None:
-        logging.error("a call ran past its timeout of %d ms, so the sidecar ends", timeout)
-        os._exit(1)
-
-    timer = threading.Timer(timeout / 1000 + _GRACE_SECONDS, end)
+    why = f"a call ran past its timeout of {timeout} ms"
+    timer = threading.Timer(timeout / 1000 + _GRACE_SECONDS, end_process, [why])
     timer.start()
     try:
         yield

@@ -40,8 +40,9 @@ class _Words:
     def __lt__(self, other: "_Words") -> Raw:
         return self.code.builder.icmp_unsigned("<", self.raw, other.raw)
 
-    def where(self, mask: Raw, otherwise: "_Words") -> "_Words":
-        return _Words(self.code, self.code.builder.select(mask, self.raw, otherwise.raw))
+
+def _where(mask: Raw, chosen: _Words, otherwise: _Words) -> _Words:
+    return _Words(chosen.code, chosen.code.builder.select(mask, chosen.raw, otherwise.raw))
 
 
 class Dropout:
@@ -55,8 +56,7 @@ class Dropout:
             code.store(self._starts + column * 4, code.builder.trunc(start.raw, I32))
         words = (code.load(block.at[name], I32) for name in KEY)
         self._key = [_Words(code, code.splat(word, block.lanes)) for word in words]
-        self._count, self._shift, self._low, self._span = map(self._splat, block.dropping)
-        self._half = self._count - (self._count >> 1)
+        self._count, *self._draw = map(self._splat, block.dropping)
 
     def _splat(self, number: Int) -> _Words:
         code = self._block.code
@@ -70,11 +70,7 @@ class Dropout:
 
     def kept(self, column: Int, key: Int) -> Raw:
         """Which of a vector of queries keep their weight for this key."""
-        code, half = self._block.code, self._half
+        code = self._block.code
         starts = code.load(self._starts + column, vector(I32, self._block.lanes))
         index = _Words(code, starts) + self._splat(key)
-        is_first = index < half
-        x = index.where(is_first, index - half)
-        y = (x + half).where(x + half < self._count, x ^ x)
-        first, second = threefry.hashed(x, y, *self._key)
-        return (first.where(is_first, second) << self._shift) - self._low < self._span
+        return threefry.passes(threefry.bits_at(index, self._count, self._key, _where), *self._draw)

@@ -109,9 +109,8 @@ def convolution(
     sizes = [(image[i] + sum(padding[i]) - window[i]) // strides[i] + 1 for i in (0, 1)]
     total = batch * math.prod((size + 1) // 2 for size in sizes)
     kernel, tiles = Kernel(FORMATS["f32"], False, Method.PACKED), _NO_TILES
-    if (*window, *strides, exact) == (3, 3, 1, 1, False) and (
-        read >= _LEAST_CHANNELS and read % _LINE_FLOATS == 0 and total >= _LEAST_TILES
-    ):
+    pays = read >= _LEAST_CHANNELS and read % _LINE_FLOATS == 0 and total >= _LEAST_TILES
+    if plan.suits_winograd(window, strides) and pays and not exact:
         kernel, tiles = plan.WINOGRAD, plan.plan_tiles(total, read, made, _blocking())
     steps = image[0], image[1] * read, strides[0], strides[1] * read
     edges = padding[0][0], padding[1][0] * read

@@ -1,6 +1,7 @@
 """Which kernel runs a product, and how its work is cut into tasks. It needs no JAX or LLVM."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Generic, NamedTuple, TypeVar
@@ -192,6 +193,10 @@ def padded(size: int) -> int:
 
 def method_for(vectors: int) -> Method:
     return Method.PACKED if vectors > _MOST_STREAMED else Method.STREAMED
+
+
+def suits_winograd(window: Sequence[int], strides: Sequence[int]) -> bool:
+    return (*window, *strides) == (3, 3, 1, 1)
 
 
 def plan(kernel: Kernel, vectors: int, rows: int, columns: int, blocking: Blocking) -> Sizes[int]:

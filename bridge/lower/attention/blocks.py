@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bridge.ir import threefry
 from bridge.ir.attention import KEYS, QUERIES, is_one_block, skip_threshold
 from bridge.ir.pattern import number
 from bridge.ir.program import Node
@@ -107,10 +108,10 @@ class _Attention:
         """A function that zeroes the elements of block (i, j) that dropout does."""
         if not self._key:
             return lambda x: x
-        heads, (shift, low, span) = self.q.shape[:_ROWS], map(np.uint32, self._node.attrs["draw"])
+        heads, draw = self.q.shape[:_ROWS], map(np.uint32, self._node.attrs["draw"])
         starts = 0, 0, 0, _start(i, self.rows, self.queries), _start(j, self.columns, self.keys)
         shapes = (*heads, self.queries, self.keys), (*heads, self.rows, self.columns)
-        kept = (bits_of_block(self._key, *shapes, starts) << shift) - low < span
+        kept = threefry.passes(bits_of_block(self._key, *shapes, starts), *draw)
         return lambda x: jnp.where(kept, x, 0)
 
     def visible_blocks(self, i: Any) -> tuple[Any, Any]:

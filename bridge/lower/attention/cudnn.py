@@ -41,6 +41,11 @@ _TRIAL_LENGTH = 128
 _HIDING = -1e4
 """Adding this or less hides a key from a query that sees any other."""
 
+_LOWEST_BIAS = -3e4
+"""It hides a key, and f16 holds it."""
+
+_WORTH_SHIFTING = 1e3
+
 
 def fits(context: Context, node: Node) -> bool:
     """Whether the kernel may run the forward pass. A gradient's node gives the same answer."""
@@ -88,7 +93,8 @@ def attend(node: Node, args: tuple[Array, ...], blocked: Callable[[], list[Array
     def is_plain(first: Any, end: Any, keep: Any) -> Any:
         return (first == 0).all() & (end == ends).all() & (keep != 0).all()
 
-    masks, kind = [known(x) for x in node.inputs[3:6]], _plain_kind(causal)
+    kind: Kind = "causal" if causal else "full"
+    masks = [known(x) for x in node.inputs[3:6]]
     if all(mask is not None for mask in masks):
         return choose(kind)() if is_plain(*masks) else with_pairs()
     if math.prod(q.shape[:3]) * k.shape[2] < WORTH_ASKING:
@@ -96,16 +102,12 @@ def attend(node: Node, args: tuple[Array, ...], blocked: Callable[[], list[Array
     return list(lax.cond(is_plain(first, end, keep), choose(kind), with_pairs))
 
 
-def _plain_kind(causal: bool) -> Kind:
-    return "causal" if causal else "full"
-
-
 def _fused(node: Node, kind: Kind, args: tuple[Array, ...]) -> list[Array]:
     (q, k, v), scale, dtype = args[:3], node.attrs["scale"], node.type.dtype.storage
     pairs, blind, undefined = None, jnp.bool_(False), jnp.bool_(False)
     if kind in ("masked", "biased"):
         pairs, blind, undefined = _pairs(node, args)
-        pairs = pairs == 0 if kind == "masked" else jnp.maximum(pairs, 3 * _HIDING).astype(q.dtype)
+        pairs = pairs == 0 if kind == "masked" else jnp.maximum(pairs, _LOWEST_BIAS).astype(q.dtype)
     # A query that sees no key weighs them without regard to its products, as one of zeros does.
     seeing = jnp.where(blind, 0, q)
     kernel = functools.partial(_kernel, IMPLEMENTATION, kind, scale, pairs)
@@ -136,7 +138,7 @@ def _pairs(node: Node, args: tuple[Array, ...]) -> tuple[Array, Array, Array]:
     top = added.max(axis=3, keepdims=True)
     blind = top <= (ABSORBING if attrs["masked_scores"] or number(node.inputs[6]) != 0 else _HIDING)
     # A softmax ignores this shift, without which the kernel's sums would overflow.
-    shifted = added - jnp.where(jnp.abs(top) < -_HIDING / 10, 0, top)
+    shifted = added - jnp.where(jnp.abs(top) < _WORTH_SHIFTING, 0, top)
     undefined = ~jnp.isfinite(top)
     return jnp.where(undefined, 0, shifted), blind, undefined
 

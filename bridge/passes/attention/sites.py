@@ -96,9 +96,10 @@ def _products(value: Value, depth: int) -> Iterator[tuple[Product, Polynomial]]:
     if node is None or not depth or not is_plain_float(value):
         return
     for at, x in enumerate(node.inputs):
-        by = _multiplier(node, at) if x.shape == value.shape else None
-        for product, multiplier in _products(x, depth - 1) if by else ():
-            if by and (both := times(multiplier, by)):
+        if x.shape != value.shape or not (by := _multiplier(node, at)):
+            continue
+        for product, multiplier in _products(x, depth - 1):
+            if both := times(multiplier, by):
                 yield product, both
 
 
@@ -203,10 +204,12 @@ class _Search:
             if not value.shape == unknown.shape == shape:
                 continue
             factor = ratio(found, self._softmax_gradient(atom(unknown)))
-            for product, multiplier in _products(unknown, _LONGEST_GAIN) if factor else ():
+            if not factor:
+                continue
+            for product, multiplier in _products(unknown, _LONGEST_GAIN):
                 ((rest, scale),) = multiplier.items()
                 gain = read_gain(rest, shape)
-                if factor and gain and product.batch == self._scores.product.batch:
+                if gain and product.batch == self._scores.product.batch:
                     return factor * scale, gain, product
         return None
 

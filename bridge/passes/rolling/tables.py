@@ -16,7 +16,7 @@ def list_addresses(program: Program, compilation: Compilation) -> Program:
     if not body.contains("pick"):
         return program
     # XLA may free or reuse any other tensor once it has seen the last op that reads it.
-    lasting = set(body.params) - {body.params[index] for index in program.donate}
+    lasting = program.lasting_params()
     columns = (_stored(node) for node in body.walk() if node.op == "pick")
     tables = {
         column: Node("addresses", column, (Value(TensorType(DTYPES["u64"], (len(column),))),))

@@ -332,7 +332,7 @@ defmodule NxBridge.Graph.Encoder do
     {value, state}
   end
 
-  # A model's layers each make the same masks and tables, which are a third of its nodes.
+  # A model's layers each make the same masks and tables, which are a quarter of its nodes.
   defp emit(op, inputs, outputs, attrs, [], %{scopes: [scope | _]} = state)
        when op != :callback do
     key = {op, ids(inputs), Enum.map(outputs, &{&1.type, &1.shape, &1.vectorized_axes}), attrs}
